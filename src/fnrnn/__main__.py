@@ -1,0 +1,5 @@
+"""`python -m fnrnn`."""
+
+from fnrnn._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,57 @@
+"""The public `gelu`: its checks, its choice of implementation and its `custom_vjp`."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from fnrnn import _checks, _gelu
+from fnrnn._backends import IMPLEMENTATIONS
+
+
+def gelu(x: ArrayLike, approximate: str | bool = "none", *, implementation: str = "auto") -> Array:
+    """The Gaussian error linear unit, `x·Φ(x)`, as `torch.nn.functional.gelu` defines it.
+
+    The default is the exact form, as in PyTorch; `jax.nn.gelu` defaults to the tanh form. Unlike
+    both, this keeps its relative accuracy in the negative tail, and its value and derivatives are
+    right at ±inf. Half types are computed in float32. The backward pass saves only `x`.
+
+    Args:
+        x: Floats of any shape.
+        approximate: `"none"` or `"tanh"`. False and True mean the same.
+        implementation: `"auto"`, `"native"`, `"xla"` or `"reference"`. Forward mode (`jax.jvp`)
+            needs `"reference"`, since the others are a `custom_vjp`.
+
+    >>> fnrnn.gelu(jnp.array([-jnp.inf, 0.0, 2.0])).round(3)
+    Array([-0.   ,  0.   ,  1.954], dtype=float32)
+    """
+    tanh = check_approximate(approximate) == "tanh"
+    implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
+    return _run(_checks.float_array("x", x), tanh, implementation)
+
+
+def check_approximate(approximate: Any) -> str:
+    """`approximate` as `"none"` or `"tanh"`."""
+    if isinstance(approximate, bool | np.bool_):
+        return "tanh" if approximate else "none"
+    return _checks.choice("approximate", approximate, ("none", "tanh"))
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _run(x: Array, tanh: bool, implementation: str) -> Array:
+    if implementation == "reference":
+        return _gelu.value(x, tanh)
+    return _with_gradient(x, tanh)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _with_gradient(x: Array, tanh: bool) -> Array:
+    return _gelu.value(x, tanh)
+
+
+_with_gradient.defvjp(
+    lambda x, tanh: (_gelu.value(x, tanh), x), lambda tanh, x, dy: (_gelu.gradient(x, dy, tanh),)
+)

@@ -1,0 +1,70 @@
+"""What a back end is given: one layer, with all of its directions.
+
+A *sequence* array has batch axes, the time axis somewhere among them, and a last axis of features.
+A *row* array has the same batch axes without time. There may be any number of batch axes, so
+unbatched input, `batch_first` and `vmap` need no transposes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
+
+from fnrnn._cells.cell import Arrays, Cell, Clip
+from fnrnn._layout import Weights
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The static part of a problem. `reverse` has one entry for each direction."""
+
+    cell: Cell
+    reverse: tuple[bool, ...]
+    time_axis: int
+    clip: Clip = None
+    precision: PrecisionLike = None
+
+
+class Inputs(NamedTuple):
+    """The arrays of a problem. The tuples have one entry for each direction.
+
+    Attributes:
+        x: A sequence, of the weights' dtype.
+        states: Rows, of `state_dtype(x.dtype)`.
+        weights: In PyTorch's layout.
+        lengths: int32 rows with no feature axis, from 0 to T.
+        restarts: Boolean sequences with no feature axis. True zeroes the state just before the
+            direction takes that step. They are false in padding.
+    """
+
+    x: Array
+    states: tuple[Arrays, ...]
+    weights: tuple[Weights, ...]
+    lengths: Array | None = None
+    restarts: Arrays | None = None
+
+
+class Outputs(NamedTuple):
+    """The directions' outputs side by side, and their final states, all of the state's dtype."""
+
+    y: Array
+    states: tuple[Arrays, ...]
+
+
+def state_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype of gates, sums and states: float32 for the half types."""
+    return np.dtype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)
+
+
+def saved_names(cell: Cell, weights: Weights) -> tuple[str, ...]:
+    """What the forward pass keeps besides its inputs and `y`.
+
+    Each direction keeps one sequence, with these values side by side in blocks of width H, and
+    zeros in padding. "h" is `h` before its projection. `xla` and `native` share this layout,
+    because a second derivative can pair the forward pass of one with the backward of the other.
+    """
+    return cell.saved if weights.weight_hr is None else (*cell.saved, "h")

@@ -1,0 +1,107 @@
+"""Checks of single arguments, shared by the functions and the modules."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+AnyArray = jax.Array | np.ndarray
+
+_FLOATS = tuple(np.dtype(t) for t in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64))
+
+
+def array(name: str, value: Any) -> AnyArray:
+    """`value` as a JAX or NumPy array. A PyTorch tensor is accepted without importing torch."""
+    if isinstance(value, jax.Array):
+        return value
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        if str(tensor.dtype) == "torch.bfloat16":
+            return tensor.float().numpy().astype(jnp.bfloat16)
+        return tensor.numpy()
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    problem = f"{name} must be an array, but got {type(value).__name__}."
+    if value is None:
+        raise TypeError(problem)
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(problem) from error
+
+
+def float_dtype(name: str, dtype: Any) -> np.dtype:
+    """`dtype`, which must be one that we compute in."""
+    dtype = jnp.dtype(dtype)
+    if dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, but got {dtype}.")
+    return dtype
+
+
+def float_array(name: str, value: Any) -> AnyArray:
+    """`value` as an array of a dtype that we compute in."""
+    result = array(name, value)
+    float_dtype(name, result.dtype)
+    return result
+
+
+def concrete(value: AnyArray) -> np.ndarray | None:
+    """The numbers in `value`, or None if it is traced or lies partly in another process."""
+    if isinstance(value, Tracer) or not getattr(value, "is_fully_addressable", True):
+        return None
+    return np.asarray(value)
+
+
+def integer(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as a Python integer of at least `minimum`. NumPy's integers count."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, but got {value!r} ({type(value).__name__}).")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a Python bool."""
+    if not isinstance(value, bool | np.bool_):
+        hint = " Under jit, make it a static argument." if isinstance(value, Tracer) else ""
+        raise TypeError(f"{name} must be a bool, but got {value!r} ({type(value).__name__}).{hint}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """`value`, which must be one of `options`."""
+    if not isinstance(value, str) or value not in options:
+        expected = ", ".join(repr(option) for option in options)
+        raise ValueError(f"{name} must be one of {expected}, but got {value!r}.")
+    return value
+
+
+def probability(name: str, value: Any) -> float:
+    """`value` as a Python float from 0 to 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        hint = " Under jit, make it a static argument." if isinstance(value, Tracer) else ""
+        raise ValueError(f"{name} must be a number from 0 to 1, but got {value!r}.{hint}")
+    return float(value)
+
+
+def clip_bounds(value: Any) -> tuple[float, float] | None:
+    """`cell_clip` as `(low, high)`."""
+    if value is None:
+        return None
+    if _is_number(value) and value > 0:
+        return -float(value), float(value)
+    is_pair = isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_number, value))
+    if is_pair and value[0] < value[1]:
+        return float(value[0]), float(value[1])
+    raise ValueError(
+        f"cell_clip must be a positive number, or (low, high) with low < high, but got {value!r}."
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -1,0 +1,29 @@
+"""GELU as an NNX module."""
+
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from fnrnn import _checks
+from fnrnn._activation import check_approximate, gelu
+from fnrnn._backends import IMPLEMENTATIONS
+
+
+class GELU(nnx.Module):
+    """`torch.nn.GELU`: a module that calls `fnrnn.gelu` with these arguments."""
+
+    def __init__(self, approximate: str | bool = "none", *, implementation: str = "auto") -> None:
+        self.approximate = check_approximate(approximate)
+        self.implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
+
+    def __call__(self, input: ArrayLike) -> Array:
+        return gelu(input, self.approximate, implementation=self.implementation)
+
+    def set_view(self, implementation: str | None = None) -> None:
+        """Used by `nnx.view`.
+
+        Args:
+          implementation: "auto", "native", "xla" or "reference".
+        """
+        if implementation is not None:
+            self.implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)

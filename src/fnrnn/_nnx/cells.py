@@ -1,0 +1,93 @@
+"""The NNX modules that take one step."""
+
+from typing import Any, Unpack
+
+from flax import nnx
+from jax.typing import ArrayLike
+
+from fnrnn import _checks, _layout
+from fnrnn._cell_ops import apply_cell
+from fnrnn._nnx.base import Options, Recurrent, rnn_mode
+from fnrnn._ops import CellClip
+
+
+class Step(Recurrent):
+    """One step of one cell."""
+
+    def __init__(
+        self,
+        mode: str,
+        input_size: int,
+        hidden_size: int,
+        bias: bool,
+        rngs: nnx.Rngs,
+        options: Options,
+    ) -> None:
+        # PyTorch's cells take any truth value for `bias`, unlike its layers.
+        layout = _layout.from_sizes(mode, input_size, hidden_size, 1, bool(bias), single_step=True)
+        super().__init__(layout, rngs=rngs, **options)
+        if not bias:
+            self.bias_ih = self.bias_hh = nnx.data(None)
+
+    def __call__(self, input: ArrayLike, hx: Any = None) -> Any:
+        """Return the new state, given an input of shape (B, I) or (I,). No `hx` is zeros."""
+        input, params = self._in_dtype(input)
+        return apply_cell(
+            self._layout.mode,
+            input,
+            hx,
+            *params.values(),
+            precision=self.precision,
+            implementation=self.implementation,
+            cell_clip=getattr(self, "cell_clip", None),
+        )
+
+
+class RNNCell(Step):
+    """`torch.nn.RNNCell`. The keywords are those of `GRU`, without `checkpoint_every`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        *,
+        rngs: nnx.Rngs,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rnn_mode(nonlinearity), input_size, hidden_size, bias, rngs, options)
+        self.nonlinearity = nonlinearity
+
+
+class GRUCell(Step):
+    """`torch.nn.GRUCell`. The keywords are those of `GRU`, without `checkpoint_every`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        rngs: nnx.Rngs,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__("gru", input_size, hidden_size, bias, rngs, options)
+
+
+class LSTMCell(Step):
+    """`torch.nn.LSTMCell`. The keywords are those of `LSTM`, without `checkpoint_every`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        rngs: nnx.Rngs,
+        cell_clip: CellClip = None,
+        **options: Unpack[Options],
+    ) -> None:
+        _checks.clip_bounds(cell_clip)
+        super().__init__("lstm", input_size, hidden_size, bias, rngs, options)
+        self.cell_clip = tuple(cell_clip) if isinstance(cell_clip, list) else cell_clip

@@ -1,0 +1,201 @@
+"""The NNX modules that run whole sequences."""
+
+import warnings
+from typing import Any, Unpack
+
+from flax import nnx
+from jax import Array
+
+from fnrnn import _arguments, _checks, _layout, _ops
+from fnrnn._nnx.base import Options, Recurrent, rnn_mode
+
+
+class Stack(Recurrent):
+    """Layers of one cell."""
+
+    def __init__(
+        self,
+        layout: _layout.Layout,
+        batch_first: bool,
+        dropout: float,
+        checkpoint_every: int | None,
+        rngs: nnx.Rngs,
+        options: Options,
+    ) -> None:
+        self.num_layers = layout.num_layers
+        self.batch_first = _checks.flag("batch_first", batch_first)
+        self.dropout = _checks.probability("dropout", dropout)
+        self.bidirectional = layout.bidirectional
+        self.proj_size = layout.proj_size
+        self.checkpoint_every = _arguments.check_checkpoint_every(checkpoint_every)
+        super().__init__(layout, rngs=rngs, **options)
+        if self.dropout and self.num_layers == 1:
+            warnings.warn(
+                f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1.",
+                stacklevel=_CONSTRUCTOR_DEPTH,
+            )
+        # Without dropout there is no stream, so that no key enters a checkpoint.
+        has_stream = self.dropout and ("dropout" in rngs or "default" in rngs)
+        self.rngs = rngs["dropout"].fork() if has_stream else nnx.data(None)
+
+    def __call__(
+        self,
+        input: Any,
+        hx: Any = None,
+        *,
+        lengths: Any = None,
+        resets: Any = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
+    ) -> tuple[Any, Any]:
+        """Return the output and the final state, as the function of the same name does.
+
+        Args:
+            input: (T, B, I); (B, T, I) with `batch_first`; (T, I); or a `PackedSequence`.
+            hx: The initial state. None is zeros.
+            lengths: The number of real steps in each row.
+            resets: True where a new sequence begins.
+            deterministic: Whether dropout is off. None follows `train()` and `eval()`.
+            rngs: A key or stream for dropout, in place of the module's own.
+        """
+        arguments = self._call_arguments(input, hx, lengths, resets, deterministic, rngs)
+        return _ops.apply(**arguments)
+
+    def _call_arguments(
+        self, input: Any, hx: Any, lengths: Any, resets: Any, deterministic: bool | None, rngs: Any
+    ) -> dict[str, Any]:
+        """The arguments of `_ops.apply` for one call. Draws a key if dropout is active."""
+        train = not (self.deterministic if deterministic is None else deterministic)
+        drops = train and self.dropout > 0 and self.num_layers > 1
+        input, params = self._in_dtype(input)
+        return {
+            "mode": self._layout.mode,
+            "input": input,
+            "hx": hx,
+            "params": params,
+            "dropout": self.dropout,
+            "train": train,
+            "batch_first": self.batch_first,
+            "lengths": lengths,
+            "resets": resets,
+            "key": _dropout_key(self.rngs if rngs is None else rngs) if drops else None,
+            "precision": self.precision,
+            "checkpoint_every": self.checkpoint_every,
+            "implementation": self.implementation,
+            "cell_clip": getattr(self, "cell_clip", None),
+        }
+
+
+# From `Stack.__init__`, past the subclass and NNX's metaclass, to the line that made the module.
+_CONSTRUCTOR_DEPTH = 6
+
+
+def _dropout_key(rngs: Any) -> Array:
+    if rngs is None:
+        raise ValueError(
+            "dropout is active, but rngs has no 'dropout' stream: pass rngs=nnx.Rngs(dropout=0) "
+            "to the constructor or the call, or call eval()."
+        )
+    if isinstance(rngs, nnx.Rngs):
+        return rngs["dropout"]()
+    return rngs() if isinstance(rngs, nnx.RngStream) else rngs
+
+
+class RNN(Stack):
+    """`torch.nn.RNN`: its arguments, its parameters and its numbers. See `GRU` for the keywords."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        rngs: nnx.Rngs,
+        checkpoint_every: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        mode = rnn_mode(nonlinearity)
+        layout = _layout.from_sizes(mode, input_size, hidden_size, num_layers, bias, bidirectional)
+        super().__init__(layout, batch_first, dropout, checkpoint_every, rngs, options)
+        self.nonlinearity = nonlinearity
+
+
+class GRU(Stack):
+    """`torch.nn.GRU`: its arguments, its parameters and its numbers.
+
+    Args:
+        input_size: The width of the input.
+        hidden_size: The width of the state.
+        num_layers: How many layers are stacked.
+        bias: Whether there are biases.
+        batch_first: Whether the batch is the first axis of the input and the output.
+        dropout: The rate of dropout on every layer's output but the last.
+        bidirectional: Whether each layer also runs in reverse.
+        rngs: Seeds the parameters and dropout.
+        dtype: The dtype to compute in, as in Flax. None promotes the input and the parameters.
+        param_dtype: The dtype to store the parameters in.
+        precision: As in `jnp.matmul`.
+        kernel_init: A Flax initialiser for `weight_ih`, called once per gate.
+        recurrent_kernel_init: The same for `weight_hh`, and for an LSTM's `weight_hr`.
+        bias_init: A Flax initialiser that fills all of `bias_ih` and leaves `bias_hh` zero.
+        checkpoint_every: Keep only every k-th state for the backward pass.
+        implementation: `"auto"`, `"native"`, `"xla"`, or for `jax.jvp`, `"reference"`.
+
+    >>> gru = fnrnn.GRU(3, 5, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
+    >>> output, h = gru(jnp.ones((7, 4, 3)), lengths=[7, 2, 0, 5])
+    >>> output.shape, h.shape
+    ((7, 4, 10), (4, 4, 5))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        rngs: nnx.Rngs,
+        checkpoint_every: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        layout = _layout.from_sizes("gru", input_size, hidden_size, num_layers, bias, bidirectional)
+        super().__init__(layout, batch_first, dropout, checkpoint_every, rngs, options)
+
+
+class LSTM(Stack):
+    """`torch.nn.LSTM`: its arguments, its parameters and its numbers. See `GRU` for the keywords.
+
+    The state is `(h, c)`. `proj_size` projects `h` to that width, and `cell_clip`, a positive
+    number or `(low, high)`, clips `c` after each update.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        *,
+        rngs: nnx.Rngs,
+        checkpoint_every: int | None = None,
+        cell_clip: _ops.CellClip = None,
+        **options: Unpack[Options],
+    ) -> None:
+        layout = _layout.from_sizes(
+            "lstm", input_size, hidden_size, num_layers, bias, bidirectional, proj_size
+        )
+        _checks.clip_bounds(cell_clip)
+        super().__init__(layout, batch_first, dropout, checkpoint_every, rngs, options)
+        self.cell_clip = tuple(cell_clip) if isinstance(cell_clip, list) else cell_clip

@@ -1,0 +1,49 @@
+"""Making arrays agree about the mesh, where JAX keeps sharding in their types.
+
+That is so under explicit mesh axes and inside `shard_map`. Elsewhere these functions do nothing.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def explicit_sharding(array: Array) -> NamedSharding | None:
+    """The sharding in the array's type, if its mesh has explicit axes."""
+    sharding = jax.typeof(array).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
+def shard_like(arrays: Any, model: Array, axes: Mapping[int, int]) -> Any:
+    """Shard each axis `i` in `axes` as axis `axes[i]` of `model` is, and replicate the others."""
+
+    def reshard(array: Array) -> Array:
+        sharding = explicit_sharding(model) or explicit_sharding(array)
+        if sharding is None:
+            return array
+        source = jax.typeof(model).sharding.spec
+        spec = PartitionSpec(*(source[axes[i]] if i in axes else None for i in range(array.ndim)))
+        return jax.sharding.reshard(array, NamedSharding(sharding.mesh, spec))
+
+    return jax.tree.map(reshard, arrays)
+
+
+def vary_together(arrays: Any) -> Any:
+    """Inside `shard_map`, let every array vary over the mesh axes that any of them varies over.
+
+    A replicated weight's gradient is then summed over the devices once, where this was called.
+    """
+
+    def varying(array: Array) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    union = frozenset().union(*map(varying, jax.tree.leaves(arrays)))
+
+    def cast(array: Array) -> Array:
+        missing = tuple(sorted(union - varying(array), key=str))
+        return lax.pcast(array, missing, to="varying") if missing else array
+
+    return jax.tree.map(cast, arrays)

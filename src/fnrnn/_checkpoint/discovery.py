@@ -1,0 +1,118 @@
+"""Finds recurrent layers among named tensors, and infers each one's structure from its shapes."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from fnrnn import _layout
+from fnrnn._checkpoint import wrappers
+from fnrnn._checkpoint.contents import (
+    FLOATS,
+    Contents,
+    LayerInfo,
+    Refused,
+    Stored,
+    StoredLayer,
+    Tensors,
+    weight_shapes,
+)
+from fnrnn._errors import ShapeError
+
+_PARAMETER = re.compile(
+    r"(?:(?P<prefix>.*)[._/])??"
+    r"(?P<type>weight|w|bias|b)(?P<rest>_(?:ih|hh|hr)(?P<layer>_l\d+(?:_reverse)?)?)"
+    r"(?P<part>_(?:orig|raw|mask|g|u|v))?",  # what is left of a wrapper that was not resolved
+    re.DOTALL,
+)
+_SPELLED_OUT = {"w": "weight", "b": "bias"}  # as in the signatures of PyTorch's cell functions
+_QUANTISED = re.compile(r"(?:(.*?)\.)??_(?:all_weight_values|packed_weight_ih).*", re.DOTALL)
+_STRUCTURE = (
+    "kind",
+    "input_size",
+    "hidden_size",
+    "num_layers",
+    "bidirectional",
+    "proj_size",
+    "bias",
+)
+
+
+def find_layers(contents: Contents) -> list[StoredLayer]:
+    """Every layer in a file, in the file's order, under its name in the file."""
+    found = contents.layers() if contents.layers else _group_tensors(contents)
+    return [_check_dtypes(layer) for layer in found]
+
+
+def shown_names(layers: list[StoredLayer]) -> list[str]:
+    """Each layer's name without its wrappers, unless two layers would then share one."""
+    plain = [wrappers.plain_name(layer.name) for layer in layers]
+    counts = Counter(plain)
+    return [p if counts[p] == 1 else layer.name for p, layer in zip(plain, layers, strict=True)]
+
+
+def _group_tensors(contents: Contents) -> list[StoredLayer]:
+    groups: dict[str, Tensors] = defaultdict(dict)
+    for key, tensor in wrappers.resolve(contents.tensors).items():
+        if isinstance(tensor, Refused) and (match := _QUANTISED.fullmatch(key)):
+            groups[match[1] or ""]["weight_hh"] = tensor
+        elif match := _PARAMETER.fullmatch(key):
+            group = groups[match["prefix"] or ""]
+            name = _SPELLED_OUT.get(match["type"], match["type"]) + match["rest"]
+            if match["part"]:
+                group.setdefault(name, Refused(f"is missing; there is only {key!r}"))
+            elif isinstance(group.get(name), Stored):
+                group[name] = Refused("is there under two spellings")
+            else:
+                group[name] = tensor
+    return [
+        _assemble(name, group, contents.records.get(name, {})) for name, group in groups.items()
+    ]
+
+
+def _assemble(name: str, tensors: Tensors, record: Mapping[str, Any]) -> StoredLayer:
+    weights = {}
+    for key, tensor in tensors.items():
+        if isinstance(tensor, Refused):
+            return StoredLayer(name, problem=f"its {key} {tensor.reason}")
+        weights[key] = tensor
+    is_cell = not any(_layout.NAME.fullmatch(key) for key in weights)
+    try:
+        layout = _layout.infer({key: w.shape for key, w in weights.items()}, single_step=is_cell)
+    except ShapeError as error:
+        return StoredLayer(name, problem=str(error).rstrip("."))
+    if layout.proj_size and (is_cell or layout.proj_size >= layout.hidden_size):
+        return StoredLayer(name, problem="PyTorch has no layer with such a weight_hr")
+    info = LayerInfo(
+        name,
+        layout.mode.partition("_")[0].upper() + "Cell" * is_cell,
+        layout.input_size,
+        layout.hidden_size,
+        layout.num_layers,
+        layout.bidirectional,
+        layout.proj_size,
+        layout.bias_ih or layout.bias_hh,
+    )
+    inferred = asdict(info)
+    for key in _STRUCTURE:
+        if key in record and record[key] != inferred[key]:
+            problem = f"the file says {key}={record[key]!r}, but its weights {inferred[key]!r}"
+            return StoredLayer(name, problem=problem)
+    # A lone bias gets zeros for its partner.
+    dtype = next(iter(weights.values())).dtype
+    weights = {
+        key: weights.get(key) or Stored.of(np.broadcast_to(np.zeros((), dtype), shape))
+        for key, shape in weight_shapes(info).items()
+    }
+    return StoredLayer(name, info, weights, {k: v for k, v in record.items() if k not in inferred})
+
+
+def _check_dtypes(layer: StoredLayer) -> StoredLayer:
+    for name, weight in layer.weights.items():
+        if weight.dtype not in FLOATS:
+            expected = ", ".join(dtype.name for dtype in FLOATS)
+            return replace(layer, problem=f"its {name} is {weight.dtype}, not one of {expected}")
+    return layer

@@ -1,0 +1,104 @@
+"""Safetensors: the size of a JSON header, the header, then every tensor's bytes.
+
+fnrnn's own format is such a file with PyTorch's keys and two entries in its metadata. The
+`safetensors` package is not used, so that the default format needs no extra.
+"""
+
+import json
+import math
+import mmap
+from collections.abc import Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from fnrnn._checkpoint.contents import DTYPES, Contents, Refused, Stored, Tensors, as_sizes, parsing
+from fnrnn._checkpoint.formats.archive import section
+from fnrnn._checkpoint.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
+from fnrnn._errors import CheckpointError
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "fnrnn.format_version"
+_CONFIG_KEY = "fnrnn.config"
+
+_DTYPE_NAMES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def matches(head: bytes) -> bool:
+    """Whether a file starts with a 64-bit size below 4 GiB and then a JSON object."""
+    return head[4:9] == b"\0\0\0\0{"
+
+
+def read(data: mmap.mmap) -> Contents:
+    """Index the tensors from the header."""
+    size = int.from_bytes(data[:8], "little")
+    check_limit(size, MAX_HEADER_BYTES, "bytes of header")
+    with parsing("the safetensors header"):
+        header = json.loads(bytes(section(data, 8, size, "the header")))
+        records = _read_config(header.pop("__metadata__", None) or {})
+        check_limit(len(header), MAX_TENSORS, "tensors")
+        tensors: Tensors = {}
+        end = 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            start, stop = as_sizes(entry["data_offsets"], "offsets")
+            if start != end:
+                raise CheckpointError(f"the file is damaged: {name!r} overlaps or leaves a gap.")
+            end = stop
+            view = section(data, 8 + size + start, stop - start, repr(name))
+            tensors[name] = _tensor(name, entry, view)
+    return Contents(tensors, records)
+
+
+def write(file: IO[bytes], weights: Mapping[str, np.ndarray], config: Mapping[str, Any]) -> None:
+    """Write one layer. `config` is its kind and constructor arguments."""
+    codes = {name: code for code, name in _DTYPE_NAMES.items()}
+    metadata = {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _CONFIG_KEY: json.dumps(config)}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    start = 0
+    for name, array in weights.items():
+        span = [start, start + array.nbytes]
+        header[name] = {
+            "dtype": codes[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": span,
+        }
+        start += array.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # aligns the tensors
+    file.write(len(text).to_bytes(8, "little") + text)
+    for array in weights.values():
+        file.write(array.tobytes())
+
+
+def _tensor(name: str, entry: Mapping[str, Any], view: memoryview) -> Stored | Refused:
+    if entry["dtype"] not in _DTYPE_NAMES:
+        return Refused(f"has the unsupported dtype {entry['dtype']!r}")
+    shape, dtype = as_sizes(entry["shape"], "sizes"), DTYPES[_DTYPE_NAMES[entry["dtype"]]]
+    if math.prod(shape) * dtype.itemsize != len(view):
+        raise CheckpointError(
+            f"the file is damaged: {name!r} has shape {shape} and dtype {dtype}, "
+            f"but {len(view):,} bytes."
+        )
+    return Stored.of(np.ndarray(shape, dtype, view))
+
+
+def _read_config(metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    if _VERSION_KEY not in metadata and _CONFIG_KEY not in metadata:
+        return {}
+    version = int(metadata[_VERSION_KEY])
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"the file has format version {version}, but this fnrnn reads up to version "
+            f"{FORMAT_VERSION}. Upgrade with `pip install --upgrade fnrnn`."
+        )
+    return {"": dict(json.loads(metadata[_CONFIG_KEY]))}

@@ -1,0 +1,88 @@
+"""A layer as its kind, its constructor arguments and its weights, and back again."""
+
+import warnings
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from fnrnn import _nnx
+
+_CELL = ("input_size", "hidden_size", "bias")
+_STACK = (*_CELL, "num_layers", "batch_first", "dropout", "bidirectional")
+
+# PyTorch's constructor arguments. Its modules and ours both keep each as an attribute.
+TORCH_ARGUMENTS = {
+    "RNN": (*_STACK, "nonlinearity"),
+    "GRU": _STACK,
+    "LSTM": (*_STACK, "proj_size"),
+    "RNNCell": (*_CELL, "nonlinearity"),
+    "GRUCell": _CELL,
+    "LSTMCell": _CELL,
+    "GELU": ("approximate",),
+}
+
+
+def find_kind(module: Any, library: Any = _nnx) -> str | None:
+    """Which of the seven classes in `library` a module is an instance of."""
+    return next((k for k in TORCH_ARGUMENTS if isinstance(module, getattr(library, k))), None)
+
+
+def kind_of(layer: Any) -> str:
+    """The kind of one of our layers."""
+    if kind := find_kind(layer):
+        return kind
+    raise TypeError(
+        f"layer must be one of fnrnn's NNX modules ({', '.join(TORCH_ARGUMENTS)}), "
+        f"but got {describe_type(layer)}."
+    )
+
+
+def describe_type(value: Any) -> str:
+    """A class's name with its package, which tells PyTorch's GRU from ours."""
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+
+
+def arguments_of(module: Any, kind: str) -> dict[str, Any]:
+    """PyTorch's constructor arguments, from one of its modules or one of ours."""
+    return {name: getattr(module, name) for name in TORCH_ARGUMENTS[kind]}
+
+
+def weights_of(layer: Any) -> dict[str, np.ndarray]:
+    """A copy of a layer's parameters on the host, in PyTorch's order."""
+    return {name: np.array(value, order="C") for name, value in layer.state_dict().items()}
+
+
+def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Mapping[str, Any]) -> Any:
+    """Make a recurrent layer that holds `weights`, without drawing random ones first."""
+    arguments = dict(arguments)
+    rngs = arguments.pop("rngs", None)
+    if rngs is not None and not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs or None, but got {describe_type(rngs)}.")
+    if "param_dtype" not in arguments:
+        arguments["param_dtype"] = _storage_dtype(weights)
+    layer = nnx.eval_shape(lambda: getattr(_nnx, kind)(**arguments, rngs=nnx.Rngs(0)))
+    layer.load_state_dict(weights)
+    if getattr(layer, "rngs", None) is not None:
+        rngs = nnx.Rngs(0) if rngs is None else rngs
+        has_stream = "dropout" in rngs or "default" in rngs
+        layer.rngs = rngs["dropout"].fork() if has_stream else nnx.data(None)
+    return layer
+
+
+def _storage_dtype(weights: Mapping[str, np.ndarray]) -> np.dtype:
+    """The narrowest dtype that holds every weight exactly."""
+    with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
+        exact = np.dtype(reduce(jnp.promote_types, {array.dtype for array in weights.values()}))
+    available = np.dtype(jax.dtypes.canonicalize_dtype(exact))
+    if available != exact:
+        warnings.warn(
+            f"The weights are {exact}, and are rounded to {available} because jax_enable_x64 is "
+            'off. To keep them, call jax.config.update("jax_enable_x64", True) first.',
+            stacklevel=4,
+        )
+    return available

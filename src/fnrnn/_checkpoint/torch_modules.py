@@ -1,0 +1,116 @@
+"""Live PyTorch modules to ours and back."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from fnrnn import _checks, _nnx
+from fnrnn._checkpoint import layers, wrappers
+from fnrnn._checkpoint.contents import DTYPES, LayerInfo, Refused, Stored, Tensors, weight_shapes
+from fnrnn._errors import CheckpointError
+from fnrnn._optional import require
+
+
+def from_torch(module: Any, rngs: nnx.Rngs | None = None) -> Any:
+    """Copy a PyTorch `RNN`, `GRU`, `LSTM`, one of their cells, or `GELU`.
+
+    The configuration, dtype and training mode carry over. A weight under weight norm, pruning or
+    a parametrization becomes a plain one with its present value. `module` is not changed.
+
+    Args:
+        module: The PyTorch module, which may be inside `DataParallel` or `torch.compile`.
+        rngs: Seeds dropout. None is `nnx.Rngs(0)`.
+
+    >>> import torch
+    >>> gru = fnrnn.from_torch(torch.nn.GRU(3, 5, batch_first=True).eval())
+    >>> gru.hidden_size, gru.batch_first, gru.deterministic
+    (5, True, True)
+    """
+    torch = require("torch", "from_torch")
+    module = _unwrap(module, torch)
+    kind = layers.find_kind(module, torch.nn)
+    if kind is None:
+        raise TypeError(
+            f"module must be one of torch.nn's {', '.join(layers.TORCH_ARGUMENTS)}, but got "
+            f"{layers.describe_type(module)}. For a whole model, see fnrnn.load_into; for a "
+            "TorchScript module, fnrnn.load."
+        )
+    arguments = layers.arguments_of(module, kind)
+    if kind == "GELU":
+        return _nnx.GELU(**arguments)
+    # PyTorch takes any truth value for these.
+    arguments |= {k: bool(arguments[k]) for k in ("bidirectional", "batch_first") if k in arguments}
+    sizes = {key: value for key, value in arguments.items() if key in LayerInfo.__annotations__}
+    weights = _weights(module, list(weight_shapes(LayerInfo("", kind, **sizes))), torch)
+    layer = layers.build(kind, weights, {**arguments, "rngs": rngs})
+    layer.deterministic = not module.training
+    return layer
+
+
+def to_torch(layer: Any) -> Any:
+    """Copy one of fnrnn's NNX modules to a PyTorch module on the CPU.
+
+    The configuration, the parameters' dtype and the training mode carry over.
+
+    >>> fnrnn.to_torch(fnrnn.LSTM(3, 5, num_layers=2, rngs=nnx.Rngs(0)))
+    LSTM(3, 5, num_layers=2)
+    """
+    kind = layers.kind_of(layer)
+    torch = require("torch", "to_torch")
+    arguments = layers.arguments_of(layer, kind)
+    if kind == "GELU":
+        return torch.nn.GELU(**arguments)
+    if getattr(layer, "cell_clip", None) is not None:
+        raise ValueError(
+            f"PyTorch's {kind} has no cell_clip, but the layer has cell_clip={layer.cell_clip}. "
+            "Set layer.cell_clip = None to convert it without."
+        )
+    # On the meta device nothing is drawn, so PyTorch's random state stays as it was.
+    module = getattr(torch.nn, kind)(**arguments, device="meta")
+    weights = {name: as_tensor(array, torch) for name, array in layers.weights_of(layer).items()}
+    module.load_state_dict(weights, assign=True)
+    return module.train(not layer.deterministic)
+
+
+def as_tensor(array: np.ndarray, torch: Any) -> Any:
+    """A tensor that shares the array's memory."""
+    if array.dtype == DTYPES["bfloat16"]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_stored(value: Any) -> Stored | Refused:
+    """A PyTorch, NumPy or JAX value, as if it came from a file."""
+    if getattr(value, "is_meta", False):
+        return Refused("is on the meta device, so it has no values")
+    try:
+        return Stored.of(np.asarray(_checks.array("it", value)))
+    except TypeError:
+        return Refused(f"must be a dense, unquantised array, but is {layers.describe_type(value)}")
+
+
+def _unwrap(module: Any, torch: Any) -> Any:
+    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+    while isinstance(module, parallel) or hasattr(module, "_orig_mod"):
+        module = module.module if isinstance(module, parallel) else module._orig_mod
+    return module
+
+
+def _weights(module: Any, names: list[str], torch: Any) -> dict[str, np.ndarray]:
+    # Pruning and the older weight norm refresh a weight's attribute only in a forward pass, so it
+    # is stale after an optimiser step. Their parts are not.
+    own = [*module.named_parameters("", False, False), *module.named_buffers("", False, False)]
+    tensors: Tensors = wrappers.resolve({name: as_stored(value) for name, value in own})
+    weights = {}
+    for name in names:
+        if torch.nn.utils.parametrize.is_parametrized(module, name):
+            # A copy in eval mode, because spectral norm updates itself whenever it is read.
+            tensor = as_stored(copy.deepcopy(module.parametrizations[name]).eval()())
+        else:
+            tensor = tensors.get(name) or as_stored(getattr(module, name, None))
+        if isinstance(tensor, Refused):
+            raise CheckpointError(f"The module's {name} {tensor.reason}.")
+        weights[name] = _checks.float_array(name, tensor.read())
+    return weights

@@ -1,6 +1,7 @@
 """Checking the arguments of a recurrent call, and putting them in the form that the stack takes."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import PrecisionLike
 
-from fnrnn import _checks, _layout
+from fnrnn import _checks, _layout, _packing
 from fnrnn._backends import IMPLEMENTATIONS
 from fnrnn._checks import AnyArray
 from fnrnn._errors import ShapeError
@@ -36,10 +37,13 @@ def prepare(
     implementation: str = "auto",
     cell_clip: Any = None,
 ) -> tuple[Config, Operands]:
-    """Check every argument of a call on a padded input."""
+    """Check every argument of a call. Packed input is padded, in the user's row order."""
     layout, named = _parameters(mode, params, has_biases, num_layers, bidirectional)
+    batch_first, packed = _checks.flag("batch_first", batch_first), _packing.is_packed(input)
+    if packed:
+        input, lengths, resets = _unpack(input, layout, lengths, resets)
     x = _checks.float_array("input", input)
-    time_axis = _check_input(x, layout, _checks.flag("batch_first", batch_first))
+    time_axis = _check_input(x, layout, batch_first and not packed)
     dropout = _checks.probability("dropout", dropout)
     drops = _checks.flag("train", train) and dropout > 0 and layout.num_layers > 1
     config = Config(
@@ -53,12 +57,30 @@ def prepare(
     )
     return config, Operands(
         x,
-        _state(hx, layout, x, time_axis),
+        _state(hx, layout, x, time_axis, packed),
         named,
         None if lengths is None else _lengths(lengths, x, time_axis),
         None if resets is None else _resets(resets, x),
         _key(key, dropout) if drops else None,
     )
+
+
+def cast(dtype: Any, input: Any, params: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A module's input, packed or not, and its parameters, in `dtype` unless that is None."""
+    if dtype is None:
+        return input, params
+    dtype = _checks.float_dtype("dtype", dtype)
+    packed = _packing.is_packed(input)
+    x = _checks.float_array("input", input.data if packed else input)
+    x = x.astype(dtype) if x.dtype != dtype else x
+    if any(value.dtype != dtype for value in params.values()):
+        params = dict(zip(params, _cast_all(list(params.values()), dtype), strict=True))
+    return _packing.PackedSequence(x, *input[1:]) if packed else x, params
+
+
+@partial(jax.jit, static_argnums=1)
+def _cast_all(arrays: list[jax.Array], dtype: np.dtype) -> list[jax.Array]:
+    return [array.astype(dtype) for array in arrays]
 
 
 def check_precision(precision: Any) -> PrecisionLike:
@@ -134,6 +156,29 @@ def _parameters(
     return layout, named
 
 
+def _unpack(input: Any, layout: Layout, lengths: Any, resets: Any) -> tuple[Any, Any, Any]:
+    """The padded input, its lengths and its resets."""
+    if lengths is not None:
+        raise ValueError("lengths must be None with a PackedSequence, which holds its own.")
+    data = _checks.float_array("input.data", input.data)
+    if data.shape[1:] != (layout.input_size,):
+        raise ShapeError(
+            f"input.data must have shape (N, {layout.input_size}), where the second is "
+            f"input_size, but has shape {data.shape}."
+        )
+    x, lengths = _packing.pad_packed_sequence(input)
+    if resets is None:
+        return x, lengths, None
+    if _packing.is_packed(resets):
+        # It may have been sorted differently, which padding undoes.
+        resets, own_lengths = _packing.pad_packed_sequence(resets)
+        if not np.array_equal(own_lengths, lengths):
+            raise ShapeError(f"resets must have the lengths {lengths}, but has {own_lengths}.")
+        return x, lengths, resets
+    resets = input._replace(data=_resets(resets, data))
+    return x, lengths, _packing.pad_packed_sequence(resets)[0]
+
+
 def _check_input(x: AnyArray, layout: Layout, batch_first: bool) -> int:
     """Check the input's shape, and return its time axis."""
     if x.ndim not in (2, 3):
@@ -161,35 +206,27 @@ def _layout_hint(batch: tuple[int, ...], x: AnyArray, time_axis: int) -> str:
     return ""
 
 
-def _state(hx: Any, layout: Layout, x: AnyArray, time_axis: int) -> tuple[AnyArray, ...] | None:
+def _state(
+    hx: Any, layout: Layout, x: AnyArray, time_axis: int, packed: bool
+) -> tuple[AnyArray, ...] | None:
     if hx is None:
         return None
     parts = state_parts(hx, layout)
     rows = (layout.num_layers * len(layout.directions), *_batch_shape(x, time_axis))
     for (name, part), size in zip(parts.items(), layout.state_sizes, strict=True):
         if part.shape != (*rows, size):
-            legend = (
-                "(layers × directions, batch, size)"
-                if x.ndim == 3
-                else "(layers × directions, size)"
-            )
+            legend = f"(layers × directions, {'batch, ' if x.ndim == 3 else ''}size)"
+            source = f"{rows[1]} packed rows" if packed else f"an input of shape {x.shape}"
+            hint = "" if packed else _layout_hint(part.shape[1:-1], x, time_axis)
             raise ShapeError(
-                f"{name} must have shape {(*rows, size)}, which is {legend} for an input of shape "
-                f"{x.shape}, but has shape {part.shape}."
-                + _layout_hint(part.shape[1:-1], x, time_axis)
+                f"{name} must have shape {(*rows, size)}, which is {legend} for {source}, "
+                f"but has shape {part.shape}.{hint}"
             )
     return tuple(parts.values())
 
 
 def _lengths(lengths: Any, x: AnyArray, time_axis: int) -> AnyArray:
-    if isinstance(lengths, list | tuple | range | int) and not any(
-        isinstance(length, jax.Array) for length in jax.tree.leaves(lengths)
-    ):
-        # Under jit, `jnp.asarray` would trace these numbers, and they could not be checked.
-        lengths = np.asarray(lengths) if np.size(lengths) else np.zeros(0, np.int32)
-    lengths = _checks.array("lengths", lengths)
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"lengths must be integers, but got {lengths.dtype}.")
+    lengths = _checks.integers("lengths", lengths)
     batch, steps = _batch_shape(x, time_axis), x.shape[time_axis]
     if lengths.shape not in (batch, batch or (1,)):
         raise ShapeError(
@@ -217,8 +254,4 @@ def _resets(resets: Any, x: AnyArray) -> AnyArray:
 def _key(key: Any, dropout: float) -> Any:
     if key is None:
         raise ValueError(f"key is required with train=True and dropout={dropout}, but got None.")
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (shape == () if is_typed else dtype == np.uint32 and np.ndim(key) == 1):
-        raise TypeError(f"key must be one key from jax.random.key, but got {key!r}.")
-    return key
+    return _checks.random_key("key", key)

@@ -49,6 +49,22 @@ def float_array(name: str, value: Any) -> AnyArray:
     return result
 
 
+def integers(name: str, value: Any) -> AnyArray:
+    """`value` as an array of integers."""
+    if isinstance(value, list | tuple | range | int) and not any(
+        isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)
+    ):
+        # Under jit, `jnp.asarray` would trace these numbers, and they could not be checked.
+        try:
+            value = np.asarray(value) if np.size(value) else np.zeros(0, np.int32)
+        except ValueError as error:
+            raise TypeError(f"{name} must be integers, but got {value!r}.") from error
+    result = array(name, value)
+    if not jnp.issubdtype(result.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, but got {result.dtype}.")
+    return result
+
+
 def concrete(value: AnyArray) -> np.ndarray | None:
     """The numbers in `value`, or None if it is traced or lies partly in another process."""
     if isinstance(value, Tracer) or not getattr(value, "is_fully_addressable", True):
@@ -78,6 +94,15 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         expected = ", ".join(repr(option) for option in options)
         raise ValueError(f"{name} must be one of {expected}, but got {value!r}.")
+    return value
+
+
+def random_key(name: str, value: Any) -> jax.Array:
+    """`value`, which must be one key, typed or in the older `uint32` form."""
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    is_typed = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    if not (shape == () if is_typed else dtype == np.uint32 and np.ndim(value) == 1):
+        raise TypeError(f"{name} must be one key from jax.random.key, but got {value!r}.")
     return value
 
 

@@ -7,7 +7,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from fnrnn import _arguments, _stack
+from fnrnn import _arguments, _packing, _stack
 
 Params = Sequence[ArrayLike] | Mapping[str, ArrayLike]
 CellClip = float | tuple[float, float] | None
@@ -32,7 +32,7 @@ _ARGUMENTS = """\
         lengths: (B,) integers from 0 to T. Each row equals that row run alone, its padded outputs
             are 0, and its padding reaches no gradient. Traced values are clamped to that range.
         resets: Booleans shaped like `input` without its last axis. True begins a new sequence
-            at that step, from a zero state.
+            at that step, from a zero state. With packed input: (N,) like its data, or packed too.
         key: The random key for dropout.
         precision: As in `jnp.matmul`.
         checkpoint_every: Keep only every k-th state for the backward pass, and recompute the rest.
@@ -61,6 +61,8 @@ def _documented(function: _Function) -> _Function:
 def apply(mode: str, input: Any, hx: Any, params: Params, *flags: Any, **options: Any) -> Any:
     """Check the arguments and run the stack. The functions and the modules all end here."""
     output, state = _stack.run(*_arguments.prepare(mode, input, hx, params, *flags, **options))
+    if _packing.is_packed(input):
+        output = _packing.pack_like(output, input)
     return output, state if len(state) > 1 else state[0]
 
 

@@ -143,11 +143,7 @@ class Recurrent(nnx.Module):
 
     def _in_dtype(self, input: Any) -> tuple[Any, dict[str, Array]]:
         """The input and the parameters, cast to `dtype` if there is one."""
-        params = self.state_dict()
-        if self.dtype is None:
-            return input, params
-        params = {name: value.astype(self.dtype) for name, value in params.items()}
-        return _checks.float_array("input", input).astype(self.dtype), params
+        return _arguments.cast(self.dtype, input, self.state_dict())
 
 
 def _place_like(value: Any, old: Any) -> Array:

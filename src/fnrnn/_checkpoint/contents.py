@@ -138,5 +138,6 @@ def parsing(what: str) -> Iterator[None]:
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        text = "".join(char if char.isprintable() else " " for char in str(error)[:200])
+        cause = text or type(error).__name__
         raise CheckpointError(f"{what} is truncated or damaged ({cause}).") from error

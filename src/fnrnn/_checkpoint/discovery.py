@@ -29,7 +29,7 @@ _PARAMETER = re.compile(
     re.DOTALL,
 )
 _SPELLED_OUT = {"w": "weight", "b": "bias"}  # as in the signatures of PyTorch's cell functions
-_QUANTISED = re.compile(r"(?:(.*?)\.)??_(?:all_weight_values|packed_weight_ih).*", re.DOTALL)
+_QUANTISED = re.compile(r"(?:(.*?)\.)??_(?:all_weight_values|packed_weight_[ih]h).*", re.DOTALL)
 _STRUCTURE = (
     "kind",
     "input_size",

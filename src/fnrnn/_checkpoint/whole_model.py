@@ -73,8 +73,13 @@ def load_into(
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an nnx.Module, but got {layers.describe_type(model)}.")
-    if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
-        raise TypeError(f"rename must be a mapping, a function or None, but got {rename!r}.")
+    is_mapping = isinstance(rename, Mapping) and all(
+        isinstance(old, str) and isinstance(new, str | None) for old, new in rename.items()
+    )
+    if not (rename is None or callable(rename) or is_mapping):
+        raise TypeError(
+            f"rename must be a function, or map strings to strings or None, but got {rename!r}."
+        )
     slots = dict(_find_slots(model, (), ()))
     if isinstance(path_or_tensors, Mapping):
         values = _match(slots, dict(_flatten(path_or_tensors, "")), rename)
@@ -155,7 +160,11 @@ def _match(
     problems: dict[str, list[str]] = defaultdict(list)
     sources: dict[int, list[tuple[str, _Slot, Stored]]] = defaultdict(list)
     offered = set()
-    for key, tensor in wrappers.resolve(tensors).items():
+    # A model may have variables of its own called w_g and w_v, which are then no weight norm.
+    own = {name.rpartition(".")[2] for name in slots}
+    plain = {key: tensor for key, tensor in tensors.items() if key.rpartition(".")[2] in own}
+    rest = wrappers.resolve({key: tensor for key, tensor in tensors.items() if key not in plain})
+    for key, tensor in [*plain.items(), *rest.items()]:
         name = _renamed(key, rename)
         if name is None:
             continue

@@ -27,7 +27,9 @@ def _index(archive: Archive, name: str) -> Stored | Refused:
 
     def read_array() -> np.ndarray:
         with parsing(repr(name)):
-            view = np.ndarray(shape, dtype, archive.view(name), start, order="CF"[fortran])
+            view = np.ndarray(
+                shape, dtype, archive.view(name), start, order="F" if fortran else "C"
+            )
         return Stored.of(view).read()
 
     stored = Stored(as_sizes(shape, "sizes"), dtype.newbyteorder("="), read_array)

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Container
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from fnrnn._checkpoint.contents import (
     parsing,
     weight_shapes,
 )
+from fnrnn._checkpoint.formats.onnx_constants import Constants
 from fnrnn._checkpoint.formats.onnx_graph import STANDARD_DOMAINS, Graph, Scope
 from fnrnn._checkpoint.formats.onnx_tensors import NotConstant, OnnxFile
 from fnrnn._checkpoint.limits import MAX_TENSORS, check_claim, check_limit
@@ -27,7 +29,7 @@ GATE_ORDER = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
 BATCH_FIRST_NOTE = "fnrnn: batch_first"
 
 _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
-_VENDOR_OPS = ("DynamicQuantizeLSTM", "AttnLSTM", *GATE_ORDER)
+_RECURRENT_OPS = ("DynamicQuantizeLSTM", "AttnLSTM", *GATE_ORDER)
 _W, _R, _B, _P = 1, 2, 3, 7  # positions among a node's inputs
 
 
@@ -62,61 +64,91 @@ def _unique(name: str | bytes, taken: Container[str], index: int) -> str:
 
 
 def _find_layers(graph: Graph) -> list[StoredLayer]:
+    shapes, values = Constants(graph, shapes_only=True), Constants(graph, shapes_only=False)
     layers: dict[str, StoredLayer] = {}
     for node, scope in graph.nodes:
-        if node.op_type not in _VENDOR_OPS:
+        if node.op_type not in _RECURRENT_OPS:
             continue
         name = _unique(node.name or f"{node.op_type}_{len(layers)}", layers, len(layers))
         with parsing(f"the node {name!r}"):
             try:
-                layers[name] = _convert(name, node, scope, graph)
+                attributes = graph.settings(node, scope)
+                layers[name] = _Node(name, node, scope, attributes, shapes, values).to_layer()
             except NotConstant as error:
                 layers[name] = StoredLayer(name, problem=f"its weights depend on {error}")
     return list(layers.values())
 
 
-def _convert(name: str, node: Any, scope: Scope, graph: Graph) -> StoredLayer:
-    kind = node.op_type
-    if node.domain not in STANDARD_DOMAINS or kind not in GATE_ORDER:
-        problem = f"it is {node.domain}.{kind}; export the model with standard, unquantised nodes"
-        return StoredLayer(name, problem=problem)
-    attributes = graph.settings(node, scope)
-    names = dict(enumerate(node.input))
-    inputs = {i: graph.constant(names[i], scope) for i in (_W, _R, _B, _P) if names.get(i)}
-    directions = 2 if attributes.get("direction") == b"bidirectional" else 1
-    input_size, hidden_size = inputs[_W].shape[-1], inputs[_R].shape[-1]
-    rows = len(GATE_ORDER[kind]) * attributes.get("hidden_size", hidden_size)
-    expected = {_W: (rows, input_size), _R: (rows, rows // len(GATE_ORDER[kind])), _B: (2 * rows,)}
-    for position, shape in expected.items():
-        if position in inputs and inputs[position].shape != (directions, *shape):
-            raise ValueError(
-                f"{'XWRB'[position]} has shape {inputs[position].shape}, not {(directions, *shape)}"
-            )
-    graph.reserve(sum(array.nbytes for array in inputs.values()), 1)
+@dataclass(frozen=True)
+class _Node:
+    """A recurrent node."""
 
-    info = LayerInfo(name, kind, input_size, hidden_size, 1, directions == 2, 0, _B in inputs)
-    arrays = []
-    for direction in range(directions):
-        arrays += [inputs[_W][direction], inputs[_R][direction]]
-        arrays += np.split(inputs[_B][direction], 2) if info.bias else []
-    weights = [_in_torch_order(array, kind) for array in arrays]
-    activations = [text.decode().lower() for text in attributes.get("activations", [])]
-    settings: dict[str, Any] = {
-        "batch_first": bool(attributes.get("layout")) or node.doc_string == BATCH_FIRST_NOTE
-    }
-    if kind == "RNN":
-        activations = activations[:directions]  # the default lists two, even for one direction
-        settings["nonlinearity"] = "relu" if activations[:1] == ["relu"] else "tanh"
-    allowed = [settings["nonlinearity"]] if kind == "RNN" else _ACTIVATIONS[kind]
+    name: str
+    proto: Any
+    scope: Scope
+    attributes: dict[str, Any]
+    shapes: Constants
+    values: Constants
 
-    unsupported = _unsupported_attributes(kind, attributes)
-    if activations and activations != allowed * directions:
-        unsupported.append(f"activations={activations}")
-    if _P in inputs and inputs[_P].any():
-        unsupported.append("peepholes (the input P)")
-    problem = f"PyTorch's {kind} cannot express {' or '.join(unsupported)}" if unsupported else None
-    named = dict(zip(weight_shapes(info), weights, strict=True)) if rows and input_size else {}
-    return StoredLayer(name, info, named, settings, problem if named else "it has a size of 0")
+    def to_layer(self) -> StoredLayer:
+        kind = self.proto.op_type
+        if self.proto.domain not in STANDARD_DOMAINS or kind not in GATE_ORDER:
+            op = f"{self.proto.domain}.{kind}"
+            return StoredLayer(self.name, problem=f"it is {op!r}; export standard, float nodes")
+        info = self._info(kind)
+        if not (info.input_size and info.hidden_size):
+            return StoredLayer(self.name, problem="it has a size of 0")
+        parts = [(_W, 0, 1), (_R, 0, 1), *[(_B, 0, 2), (_B, 1, 2)] * info.bias]
+        weights = [self._weight(d, *part) for d in range(1 + info.bidirectional) for part in parts]
+        named = dict(zip(weight_shapes(info), weights, strict=True))
+
+        is_ours = self.proto.doc_string == BATCH_FIRST_NOTE
+        settings: dict[str, Any] = {"batch_first": is_ours or bool(self.attributes.get("layout"))}
+        activations = [text.decode().lower() for text in self.attributes.get("activations", [])]
+        allowed = _ACTIVATIONS[kind]
+        if kind == "RNN":
+            del activations[1 + info.bidirectional :]  # the default has two, even for one direction
+            allowed = ["relu"] if activations[:1] == ["relu"] else allowed
+            settings["nonlinearity"] = allowed[0]
+        unsupported = _unsupported_attributes(kind, self.attributes)
+        if activations and activations != allowed * (1 + info.bidirectional):
+            unsupported.append(f"activations={activations}")
+        if self._has(_P) and self._input(_P, self.values).any():
+            unsupported.append("peepholes (the input P)")
+        problem = f"PyTorch's {kind} cannot express {' or '.join(unsupported)}"
+        return StoredLayer(self.name, info, named, settings, problem if unsupported else None)
+
+    def _info(self, kind: str) -> LayerInfo:
+        shapes = {i: self._input(i, self.shapes).shape for i in (_W, _R, _B) if self._has(i)}
+        both = self.attributes.get("direction") == b"bidirectional"
+        input_size, hidden_size = shapes[_W][-1], shapes[_R][-1]
+        if self.attributes.get("hidden_size", hidden_size) != hidden_size:
+            raise ValueError(f"R has shape {shapes[_R]}, which contradicts hidden_size")
+        rows = len(GATE_ORDER[kind]) * hidden_size
+        expected = {_W: (rows, input_size), _R: (rows, hidden_size), _B: (2 * rows,)}
+        for position, shape in shapes.items():
+            if shape != (want := (1 + both, *expected[position])):
+                raise ValueError(f"{'XWRB'[position]} has shape {shape}, not {want}")
+        return LayerInfo(self.name, kind, input_size, hidden_size, 1, both, 0, _B in shapes)
+
+    def _weight(self, direction: int, position: int, part: int, parts: int) -> Stored:
+        """One direction of an input, or one half of that for a bias, in PyTorch's gate order."""
+        order = GATE_ORDER[self.proto.op_type]
+        outline = np.split(self._input(position, self.shapes)[direction], parts)[part]
+
+        def read_array() -> np.ndarray:
+            with parsing(f"the node {self.name!r}"):
+                array = np.split(self._input(position, self.values)[direction], parts)[part]
+                gates = np.split(array.reshape(outline.shape), len(order))
+                return np.concatenate([gates[index] for index in np.argsort(order)])
+
+        return Stored(outline.shape, outline.dtype, read_array)
+
+    def _has(self, position: int) -> bool:
+        return position < len(self.proto.input) and bool(self.proto.input[position])
+
+    def _input(self, position: int, constants: Constants) -> np.ndarray:
+        return constants.get(self.proto.input[position], self.scope)
 
 
 def _unsupported_attributes(kind: str, attributes: dict[str, Any]) -> list[str]:
@@ -130,11 +162,3 @@ def _unsupported_attributes(kind: str, attributes: dict[str, Any]) -> list[str]:
     if "clip" in attributes:
         found.append(f"clip={attributes['clip']:g}")
     return found
-
-
-def _in_torch_order(array: np.ndarray, kind: str) -> Stored:
-    def read_array() -> np.ndarray:
-        gates = np.split(array, len(GATE_ORDER[kind]))
-        return np.concatenate([gates[index] for index in np.argsort(GATE_ORDER[kind])])
-
-    return Stored(array.shape, array.dtype, read_array)

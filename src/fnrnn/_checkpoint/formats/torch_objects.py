@@ -115,8 +115,8 @@ class _Walk:
 
     def _add(self, path: _Path, tensor: Stored | Refused) -> None:
         name = _join(path)
-        if name in self.tensors:
-            self._count(10)
+        # A dictionary whose keys are also its attributes reaches one tensor twice.
+        if self.tensors.get(name, tensor) is not tensor:
             tensor = Refused("is the name of two tensors; save them under different keys")
         self.tensors[name] = tensor
         check_limit(len(self.tensors), MAX_TENSORS, "tensors")

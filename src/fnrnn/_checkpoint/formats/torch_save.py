@@ -12,6 +12,7 @@ from fnrnn._checkpoint.formats.inert_pickle import Pickle, unpickle
 from fnrnn._checkpoint.formats.torch_objects import flatten
 from fnrnn._checkpoint.formats.torch_tensors import Storage, TensorBuilder, storage_dtype
 from fnrnn._checkpoint.formats.torchscript import ScriptClasses
+from fnrnn._checkpoint.limits import MAX_TENSORS, check_limit
 from fnrnn._errors import CheckpointError
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -29,6 +30,8 @@ def read_zip(archive: Archive, root: str) -> Contents:
         name = f"{root}data/{_key(persistent_id[2])}"
         return Storage(archive.size(name), lambda verify: archive.view(name, verify))
 
+    storages = sum(name.startswith(f"{root}data/") for name in archive.members)
+    check_limit(storages, MAX_TENSORS, "tensors")
     order = f"{root}byteorder"
     big_endian = order in archive.members and archive.view(order) == b"big"
     pickle = unpickle(io.BytesIO(archive.view(f"{root}data.pkl")))

@@ -76,7 +76,9 @@ class TensorBuilder:
             return _numpy_array(*value.state[1:])
         if module.startswith("numpy.") and function == "_frombuffer":
             data, dtype, shape, order = value.args[:4]
-            return _numpy_array(shape, dtype, order == "F", data) if order != "K" else None
+            if order not in ("C", "F"):
+                return Refused("is a NumPy array with permuted axes; save a contiguous copy")
+            return _numpy_array(shape, dtype, order == "F", data)
         if module not in ("torch._utils", "torch._tensor", "torch.tensor", "torch.nn.parameter"):
             return None
         if function in _STRIDED:
@@ -86,7 +88,7 @@ class TensorBuilder:
         if function.startswith("_rebuild_from_type"):  # a subclass, or a tensor with attributes
             return self.build(Placeholder(value.args[0].name, value.args[2]), depth + 1)
         if function.startswith("_rebuild"):
-            return Refused(_UNREADABLE.get(function, f"is made by {function}, which is unknown"))
+            return Refused(_UNREADABLE.get(function, f"is made by {function!r}, which is unknown"))
         return None
 
     def _strided(self, args: tuple[Any, ...], has_dtype: bool) -> Stored | Refused:

@@ -10,7 +10,7 @@ _STATE = re.compile(r"^  __(?:parameters|buffers)__ = \[(.*)\]$", re.MULTILINE)
 # A scripted module declares its settings as constants.
 _CONSTANT = re.compile(r"^  (\w+) : Final\[(bool|int|float|str)\] = (.*)$", re.MULTILINE)
 # A traced one has them as the arguments of its only recurrent op.
-_OP = re.compile(r"= torch\.(rnn_tanh|rnn_relu|gru|lstm)(_cell)?\((.*)\)$", re.MULTILINE)
+_OP = re.compile(r"= torch\.(rnn_tanh|rnn_relu|gru|lstm)\((.*)\)$", re.MULTILINE)
 _PARSERS = {"bool": "True".__eq__, "int": int, "float": float, "str": lambda text: text.strip('"')}
 
 
@@ -39,24 +39,29 @@ class ScriptClasses:
         if member not in self._files:
             source = "\n" + str(self._archive.view(member), "utf-8", "replace")
             parts = (block.partition("(Module):") for block in source.split("\nclass ")[1:])
-            self._files[member] = {title: _parse(body) for title, found, body in parts if found}
+            self._files[member] = {
+                title: _parse(title, body) for title, found, body in parts if found
+            }
         return self._files[member].get(name)
 
 
-def _parse(body: str) -> ScriptClass:
+def _parse(title: str, body: str) -> ScriptClass:
     state = frozenset(name for names in _STATE.findall(body) for name in names.split('"')[1::2])
     constants = {name: _PARSERS[kind](text) for name, kind, text in _CONSTANT.findall(body)}
+    if title == "RNNCell" and not constants:  # tracing takes a cell apart
+        used = [name for name in ("tanh", "relu") if f"torch.{name}(" in body]
+        constants = {"nonlinearity": used[0]} if len(used) == 1 else {}
     return ScriptClass(state, constants or _traced_settings(body))
 
 
 def _traced_settings(body: str) -> dict[str, Any]:
     found = []
-    for op, cell, arguments in _OP.findall(body):
+    for op, arguments in _OP.findall(body):
         settings: dict[str, Any] = {"nonlinearity": op[4:]} if op.startswith("rnn") else {}
         # The overload for packed input ends in has_biases, num_layers, dropout, train and
         # bidirectional. The other adds batch_first.
         tail = arguments.split(", ")[-6:]
-        if not cell and len(tail) == 6:
+        if len(tail) == 6:
             if tail[0] in ("True", "False"):
                 settings |= {"dropout": float(tail[2]), "batch_first": tail[5] == "True"}
             else:

@@ -1,0 +1,41 @@
+import gzip
+import os
+import zipfile
+
+import numpy as np
+import pytest
+
+import fnrnn
+from tests.checkpoint.models import to_bytes
+
+
+def other_zip(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("notes.txt", "no weights here")
+
+
+FOREIGN = {
+    "is empty": b"",
+    "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+    "failed download": b"\n<!DOCTYPE html><html><body>404 Not Found</body></html>",
+    "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(99),
+    "gzip": gzip.compress(bytes(range(99)), mtime=0),
+    r"single \.npy": to_bytes(lambda file: np.save(file, np.ones(3))),
+    r"zip of something else \('notes.txt'\)": to_bytes(other_zip),
+    "unknown format": bytes(range(99)),
+}
+
+
+@pytest.mark.parametrize("read", [fnrnn.read_tensors, fnrnn.list_layers, fnrnn.load])
+@pytest.mark.parametrize("cause", FOREIGN)
+def test_foreign_file_is_named(cause, read, write):
+    with pytest.raises(fnrnn.CheckpointError, match=rf"model\.pt: .*{cause}"):
+        read(write(FOREIGN[cause], "model.pt"))
+
+
+def test_folder_and_pipe(tmp_path):
+    with pytest.raises(fnrnn.CheckpointError, match="a folder"):
+        fnrnn.load(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(fnrnn.CheckpointError, match="a pipe"):
+        fnrnn.load(tmp_path / "pipe")

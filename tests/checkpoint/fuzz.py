@@ -1,0 +1,133 @@
+"""Mutates small files of every format, and expects each to load or to raise `CheckpointError`.
+
+    python -m tests.checkpoint.fuzz --seconds 180
+
+runs it at length under a cap on memory. CI runs a few thousand seeds.
+"""
+
+import argparse
+import io
+import random
+import re
+import resource
+import tempfile
+import time
+import warnings
+import zipfile
+from collections import Counter
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import fnrnn
+from tests.checkpoint.models import quietly, rezip, to_bytes
+
+EDGES = (0, 1, 2, 0x7F, 0x80, 0xFF, 2**16 - 1, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1)
+
+
+@cache
+def samples():
+    """Valid files by name. The first layer of each has hidden size 3."""
+    torch.manual_seed(0)
+    lstm = nn.LSTM(2, 3, 2, bidirectional=True)
+    model = nn.ModuleDict({"lstm": nn.LSTM(2, 3, proj_size=2), "cell": nn.GRUCell(2, 3)})
+    arrays = {name: value.numpy() for name, value in model.state_dict().items()}
+    legacy = {"_use_new_zipfile_serialization": False}
+    with quietly(), tempfile.TemporaryDirectory() as folder:
+        script = torch.jit.script(model)
+        nn.utils.weight_norm(model["cell"], "weight_hh")
+        training = {"model": model.state_dict(), "mean": np.ones(3), "args": argparse.Namespace()}
+        ours = {}
+        for name in ("ours.safetensors", "ours.onnx"):
+            fnrnn.save(fnrnn.from_torch(nn.GRU(30, 3, 2, batch_first=True)), Path(folder, name))
+            ours[name] = Path(folder, name).read_bytes()
+    export = {"dynamo": False, "do_constant_folding": False}
+    return ours | {
+        "zip": to_bytes(torch.save, training),
+        "legacy": to_bytes(torch.save, training, **legacy),
+        "module": to_bytes(torch.save, model, pickle_protocol=4),
+        "legacy_module": to_bytes(torch.save, nn.GRU(2, 3), **legacy),
+        "torchscript": to_bytes(torch.jit.save, script),
+        "npz": to_bytes(lambda file: np.savez_compressed(file, **arrays)),
+        "torch.onnx": to_bytes(torch.onnx.export, lstm, (torch.ones(4, 1, 2),), **export),
+    }
+
+
+def mutate(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 1, 2, 5])):
+        at, other = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1)
+        size = rng.choice([1, 1, 2, 4, 8])
+        kind = rng.choice(["bit", "bit", "random", "edge", "delete", "copy", "number", "cut"])
+        if kind == "bit" and at < len(data):
+            data[at] ^= 1 << rng.randrange(8)
+        elif kind == "random":
+            data[at : at + size] = rng.randbytes(size)
+        elif kind == "edge":
+            data[at : at + size] = rng.choice(EDGES).to_bytes(8, "little")[:size]
+        elif kind == "delete":
+            del data[at : at + size]
+        elif kind == "copy":
+            data[at : at + rng.choice([0, size])] = data[other : other + size]
+        elif kind == "number" and (found := re.search(rb"\d+", bytes(data[at:]))):
+            data[at + found.start() : at + found.end()] = b"%d" % rng.choice(EDGES)
+        elif kind == "cut":
+            del data[at:]
+    return bytes(data)
+
+
+def mutant(name, seed):
+    """A damaged sample. In a zip it is mostly one member that is, behind a valid checksum."""
+    rng, data = random.Random(f"{name} {seed}"), samples()[name]
+    if not data.startswith(b"PK") or rng.random() < 0.3:
+        return mutate(data, rng)
+    members = zipfile.ZipFile(io.BytesIO(data)).namelist()
+    parsed = [member for member in members if member.endswith(("data.pkl", "rnn.py", ".npy"))]
+    chosen = rng.choice(parsed if rng.random() < 0.9 else members)
+    return rezip(data, lambda member, old: mutate(old, rng) if member == chosen else old)
+
+
+def try_reading(name, seed, path):
+    """Use every reader on one mutant. Return whether the file was "read" or "refused"."""
+    path.unlink(missing_ok=True)
+    path.write_bytes(mutant(name, seed))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            warnings.simplefilter("ignore", UserWarning)
+            layers = fnrnn.list_layers(path)
+            fnrnn.read_tensors(path)
+            fnrnn.load(path, layers[seed % len(layers)].name if layers else None)
+    except fnrnn.CheckpointError:
+        return "refused"
+    except Exception as error:
+        error.add_note(f"from mutant({name!r}, {seed})")
+        raise
+    return "read"
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Fuzz the checkpoint readers.")
+    parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--cap", type=int, default=2048, help="MiB of writable memory in all")
+    args = parser.parse_args()
+    names = list(samples())
+    resource.setrlimit(resource.RLIMIT_DATA, (args.cap * 2**20,) * 2)
+    outcomes, slowest, deadline = Counter(), 0.0, time.monotonic() + args.seconds
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in count(args.first_seed):
+            if (start := time.monotonic()) > deadline:
+                break
+            outcomes[try_reading(names[seed % len(names)], seed, Path(folder, "mutant"))] += 1
+            slowest = max(slowest, time.monotonic() - start)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    print(f"{outcomes.total()} files: {dict(outcomes)}; slowest {slowest:.2f} s; peak {peak} MiB")
+
+
+if __name__ == "__main__":
+    main()

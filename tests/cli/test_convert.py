@@ -1,0 +1,58 @@
+import sys
+
+import pytest
+import torch
+
+import fnrnn
+from fnrnn._cli import main
+from tests.checkpoint.models import assert_same_layer, assert_same_tensors, everything, make
+
+
+@pytest.fixture(autouse=True)
+def model_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(everything().state_dict(), "model.pt")
+
+
+def test_through_every_format(capsys):
+    assert main(["convert", "model.pt", "a.onnx", "--name=rnn_tanh", "--nonlinearity=tanh"]) == 0
+    assert capsys.readouterr().out == "Wrote RNN(5, 7) to a.onnx.\n"
+    assert main(["convert", "a.onnx", "b.safetensors"]) == 0
+    assert_same_layer(fnrnn.load("b.safetensors"), make("rnn_tanh"))
+    assert main(["convert", "b.safetensors", "c.pt"]) == 0
+    assert "does not record nonlinearity='tanh'" in capsys.readouterr().out
+    assert_same_tensors(torch.load("c.pt"), make("rnn_tanh").state_dict())
+
+
+def test_flags_are_recorded():
+    command = "convert model.pt a.safetensors --name gru --batch-first --dropout 0.25"
+    assert main(command.split()) == 0
+    assert_same_layer(fnrnn.load("a.safetensors"), make("gru"))
+
+
+def test_float64_stays_float64():
+    state = torch.nn.GRUCell(2, 3, dtype=torch.float64).state_dict()
+    torch.save(state, "wide.pt")
+    assert main(["convert", "wide.pt", "a.safetensors"]) == 0
+    assert_same_tensors(fnrnn.read_tensors("a.safetensors"), state)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("model.pt a.pt", "'gru' (GRU), 'lstm' (LSTM)"),
+        ("model.pt a.pt --name rnn_relu", "--nonlinearity"),
+        ("model.pt a.pt --name gru --nonlinearity relu", "takes no nonlinearity"),
+        ("model.pt a.pt --name gru --dropout 2", "from 0 to 1"),
+        ("model.pt a.txt --name gru", "must end in"),
+        ("model.pt absent/a.pt --name gru", "absent/a.pt: No such file"),
+        ("model.pt ./model.pt --name gru", "the same file"),
+        ("model.pt a.onnx --name gru", "pip install onnx"),
+    ],
+)
+def test_mistakes_are_one_line_and_write_nothing(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert main(["convert", *arguments.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]

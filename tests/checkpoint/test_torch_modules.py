@@ -115,6 +115,10 @@ def test_what_cannot_be_converted():
         fnrnn.from_torch(nn.GRU(2, 3, device="meta"))
     with pytest.raises(fnrnn.CheckpointError, match="remove_spectral_norm"):
         fnrnn.from_torch(nn.utils.spectral_norm(make("gru_cell"), "weight_hh"))
+    module = make("lstm_cell")
+    module.bias_hh = nn.Parameter(torch.ones(1))
+    with pytest.raises(fnrnn.ShapeError, match=r"bias_hh has shape \(1,\)"):
+        fnrnn.from_torch(module)
     layer = fnrnn.from_torch(make("lstm_cell"))
     layer.cell_clip = 3.0
     with pytest.raises(ValueError, match="cell_clip=3"):

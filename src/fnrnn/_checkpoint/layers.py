@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from fnrnn import _nnx
+from fnrnn._errors import ShapeError
 
 _CELL = ("input_size", "hidden_size", "bias")
 _STACK = (*_CELL, "num_layers", "batch_first", "dropout", "bidirectional")
@@ -66,7 +67,13 @@ def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Mapping[str, 
     if "param_dtype" not in arguments:
         arguments["param_dtype"] = _storage_dtype(weights)
     layer = nnx.eval_shape(lambda: getattr(_nnx, kind)(**arguments, rngs=nnx.Rngs(0)))
-    layer.load_state_dict(weights)
+    for name, array in weights.items():
+        param = getattr(layer, name)
+        if array.shape != param.shape:
+            raise ShapeError(
+                f"{name} has shape {array.shape}, but this {kind} needs {param.shape}."
+            )
+        param.set_value(jnp.array(array, layer.param_dtype))
     if getattr(layer, "rngs", None) is not None:
         rngs = nnx.Rngs(0) if rngs is None else rngs
         has_stream = "dropout" in rngs or "default" in rngs

@@ -1,0 +1,171 @@
+"""Running the Flax port, always on a fresh clone in eval mode."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from fnrnn import _checks
+from fnrnn._checkpoint.whole_model import _find_slots
+from fnrnn._packing import PackedSequence, pad_packed_sequence
+from fnrnn._parity.runs import (
+    Arguments,
+    Call,
+    Named,
+    Run,
+    arrays_in,
+    as_float64,
+    is_packed,
+    map_arguments,
+)
+
+
+@dataclass(frozen=True)
+class FlaxSide:
+    """A port, with PyTorch's tensors to call it on. It is not jitted, so it may read its data."""
+
+    module: nnx.Module
+    arguments: Arguments
+    keywords: dict[str, Any]
+
+    def run(self, exact: Named, cotangents: Named) -> Run:
+        """The outputs and, if they line up with PyTorch's, the gradients in Flax's layout."""
+        names: list[str] = []
+
+        def forward(params: dict[str, Any], sources: dict[str, Any]) -> list[Any]:
+            model = self._clone()
+            for name, variable in parameters_of(model).items():
+                variable.set_value(params[name])
+            outputs = arrays_in(self._call(model, sources), "output")
+            # A port may nest the same arrays differently.
+            renamed = outputs.keys() != exact.keys() and len(outputs) == len(exact)
+            names.extend(exact if renamed else outputs)
+            return [jnp.asarray(_padded(value)) for value in outputs.values()]
+
+        params = {name: v.get_value() for name, v in parameters_of(self.module).items()}
+        outputs, vjp = jax.vjp(forward, params, self._sources())
+        run = Run(dict(zip(names, map(as_float64, outputs), strict=True)))
+        if {n: y.shape for n, y in run.outputs.items()} == {n: y.shape for n, y in exact.items()}:
+            gradients = vjp(
+                [_cotangent(y, cotangents[n]) for n, y in zip(names, outputs, strict=True)]
+            )
+            run.gradients, run.input_gradients = jax.tree.map(as_float64, gradients)
+        return run
+
+    def record(self, calls: list[Call]) -> None:
+        """Run forward, adding each call of a submodule to `calls`, even one that raises."""
+        model = self._clone()
+        for path, module in list(submodules(model)):
+            if callable(module):
+                _record_calls(module, path, calls)
+        try:
+            self._call(model, self._sources())
+        finally:
+            jax.effects_barrier()
+
+    def _clone(self) -> Any:
+        model = nnx.clone(self.module)
+        model.eval()
+        return model
+
+    def _sources(self) -> dict[str, Any]:
+        """The inputs that have a gradient."""
+        found = {}
+        for argument, value in self.arguments.items():
+            for name, tensor in arrays_in(value, argument).items():
+                if (data := tensor.data).is_floating_point():
+                    found[name] = jnp.asarray(_checks.array(name, data))
+        return found
+
+    def _call(self, model: Any, sources: dict[str, Any]) -> Any:
+        def convert(name: str, tensor: Any) -> Any:
+            value = port_value(name, tensor)
+            return jax.tree.map(lambda array: sources.get(name, jnp.asarray(array)), value)
+
+        keywords = {name: convert(name, tensor) for name, tensor in self.keywords.items()}
+        return model(*map_arguments(convert, self.arguments), **keywords)
+
+
+def port_value(name: str, tensor: Any) -> Any:
+    """PyTorch's tensor as an array, or its packed sequence as ours."""
+    return PackedSequence(*tensor) if is_packed(tensor) else _checks.array(name, tensor)
+
+
+def parameters_of(model: nnx.Module) -> dict[str, nnx.Variable]:
+    """Each variable that has a gradient, under the first of PyTorch's names for it."""
+    found: dict[int, tuple[str, nnx.Variable]] = {}
+    for name, slot in _find_slots(model, (), ()):
+        if slot.variable is not None and _is_float(slot.variable.get_value()):
+            found.setdefault(id(slot.variable), (name, slot.variable))
+    return dict(found.values())
+
+
+def submodules(model: nnx.Module) -> Iterator[tuple[str, Any]]:
+    """Each module under PyTorch's name for it, in which a `Sequential` has no `layers`."""
+    modules = dict(nnx.iter_modules(model))
+    for path, module in modules.items():
+        kept = [
+            str(key)
+            for depth, key in enumerate(path)
+            if not (key == "layers" and isinstance(modules.get(path[:depth]), nnx.Sequential))
+        ]
+        if kept or not path:
+            yield ".".join(kept), module
+
+
+def dtypes_of(model: nnx.Module) -> set[np.dtype]:
+    """The floating dtypes that a port stores its parameters in, or is told to compute in."""
+    stored = [v.dtype for v in parameters_of(model).values() if isinstance(v, nnx.Param)]
+    stated = [getattr(module, "dtype", None) for _, module in submodules(model)]
+    dtypes = {jnp.dtype(dtype) for dtype in stored + stated if dtype is not None}
+    return {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)}
+
+
+def float_arrays(value: Any, module: Any) -> list[Any]:
+    """The floats in a value, with packed sequences padded as `module` lays out its input."""
+    first = getattr(module, "batch_first", False)
+    arrays = (_padded(x, first) for x in arrays_in(value).values())
+    return [x for x in arrays if _is_float(x)]
+
+
+def _is_float(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _padded(value: Any, batch_first: bool = False) -> Any:
+    return pad_packed_sequence(value, batch_first)[0] if is_packed(value) else value
+
+
+def _cotangent(output: Any, weights: np.ndarray) -> Any:
+    if _is_float(output):
+        return weights.astype(output.dtype)
+    return np.zeros(output.shape, output.dtype if jnp.iscomplexobj(output) else jax.dtypes.float0)
+
+
+def _record_calls(module: Any, path: str, calls: list[Call]) -> None:
+    original = type(module)
+
+    def keep(args: Any, kwargs: Any, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> None:
+        results = None if outputs is None else [as_float64(y) for y in outputs]
+        calls.append(Call(path, module, args, kwargs, [as_float64(x) for x in inputs], results))
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs, outputs = float_arrays((args, kwargs), self), None
+        try:
+            result = original.__call__(self, *args, **kwargs)
+            outputs = float_arrays(result, self)
+            return result
+        finally:
+            if not any(isinstance(x, jax.core.Tracer) for x in inputs + (outputs or [])):
+                keep(args, kwargs, inputs, outputs)
+            elif outputs is not None:  # under `nnx.jit` or `nnx.scan`
+                jax.debug.callback(partial(keep, (), {}), inputs, outputs)
+
+    # Python looks `__call__` up on the class, so this one module gets a subclass of its own.
+    subclass = type(original)(original.__name__, (original,), {"__call__": __call__})
+    object.__setattr__(module, "__class__", subclass)

@@ -1,0 +1,177 @@
+"""Finding the first submodule, layer, direction and step at which the two models part."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+import torch
+
+from fnrnn import _ops
+from fnrnn._checkpoint.layers import arguments_of, find_kind
+from fnrnn._nnx.layers import Stack
+from fnrnn._parity.flax_side import float_arrays
+from fnrnn._parity.report import Divergence
+from fnrnn._parity.rounding import Precision, Yardstick
+from fnrnn._parity.runs import Call, Run, as_float64, map_arrays
+from fnrnn._parity.torch_side import TorchSide
+
+_HIGHEST_PERMUTED_RANK = 5
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """The `index`-th call of one submodule: in PyTorch in float64 and in its dtype, and ported."""
+
+    precision: Precision
+    index: int
+    exact: Call
+    own: Call
+    port: Call
+    is_result: bool = False
+    """Whether its outputs are the model's, and so must match in number, order and layout."""
+
+    def inputs_differ(self) -> bool:
+        return self._differ(self.exact.inputs, self.own.inputs, self.port.inputs, False)
+
+    def outputs_differ(self) -> bool:
+        exact, own, port = self.exact.outputs or [], self.own.outputs or [], self.port.outputs
+        return port is None or self._differ(exact, own, port, self.is_result)
+
+    def explained_by(self, altered: Call | None) -> bool:
+        """Whether an altered PyTorch model gives the port's outputs here."""
+        if altered is None or not altered.outputs or self.port.outputs is None:
+            return False
+        changed = list(
+            zip(altered.outputs, self.exact.outputs or [], self.own.outputs or [], strict=False)
+        )
+        if any(new.shape != exact.shape for new, exact, _ in changed):
+            return False
+        rounded = [new + (own - exact) for new, exact, own in changed]
+        return not self._differ(altered.outputs, rounded, self.port.outputs, self.is_result)
+
+    def input_layout(self) -> tuple[int, ...] | None:
+        """The order of axes in which the port's first input is PyTorch's, if there is one."""
+        if not (self.exact.inputs and self.port.inputs):
+            return None
+        stick = Yardstick(self.precision, self.exact.inputs[0], self.own.inputs[0])
+        layouts = _layouts(self.port.inputs[0], stick.exact)
+        return next((axes for axes, x in layouts if stick.judge("", x).status != "differs"), None)
+
+    def _differ(self, exact: list[Any], own: list[Any], port: list[Any], strict: bool) -> bool:
+        for *references, ported in zip(exact, own, port, strict=False):
+            stick = Yardstick(self.precision, *references)
+            options = [ported] if strict else [x for _, x in _layouts(ported, stick.exact)]
+            if options and all(stick.judge("", x).status == "differs" for x in options):
+                return True
+        return False
+
+
+def meetings(
+    precision: Precision, exact: Run, own: Run, port: Run, port_path: Callable[[str], str]
+) -> list[Meeting]:
+    """The calls that both models make, in the order in which PyTorch's return."""
+    found, seen = [], Counter[str]()
+    paths = {path: port_path(path) for path in {call.path for call in exact.calls}}
+    for call in exact.calls:
+        index = seen[call.path]
+        seen[call.path] += 1
+        rounded, ported = own.find(call.path, index), port.find(paths[call.path], index)
+        if rounded and ported:
+            found.append(
+                Meeting(precision, index, call, rounded, ported, not call.path and not ported.path)
+            )
+    # A bare layer can be paired with a submodule of the port, whose own results then come last.
+    root = port.find("", 0)
+    if root and paths[""]:
+        found.append(Meeting(precision, 0, exact.calls[-1], own.calls[-1], root, True))
+    return found
+
+
+def describe(meeting: Meeting) -> Divergence:
+    """Where, in or before the first call that differs, the difference arises."""
+    path, module = meeting.exact.path, meeting.exact.module
+    step = meeting.index if isinstance(module, torch.nn.RNNCellBase) and path else None
+    if meeting.inputs_differ():
+        return Divergence(path, "input", step=step)
+    return _inside_stack(meeting) or Divergence(path, "output", step=step)
+
+
+def stack_arguments(call: Call) -> dict[str, Any] | None:
+    """The arguments of a call of one of our layers by name, unless they were traced."""
+    if not isinstance(call.module, Stack) or not (call.args or call.kwargs):
+        return None
+    try:
+        bound = inspect.signature(Stack.__call__).bind(call.module, *call.args, **call.kwargs)
+    except TypeError:  # A subclass has arguments of its own.
+        return None
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _layouts(port: np.ndarray, exact: np.ndarray) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """The port's array in each layout that has PyTorch's shape.
+
+    Inside a model, a right port may order axes differently, as Flax's convolutions do. It may also
+    keep steps of padding that packing drops.
+    """
+    if port.ndim != exact.ndim or port.ndim > _HIGHEST_PERMUTED_RANK:
+        return
+    for axes in permutations(range(port.ndim)):
+        moved = port.transpose(axes)
+        longer = [a for a in range(port.ndim) if moved.shape[a] != exact.shape[a]]
+        if port.ndim == 3 and longer in ([0], [1]) and moved.size > exact.size:
+            moved = moved[tuple(map(slice, exact.shape))]
+        if moved.shape == exact.shape:
+            yield axes, moved
+
+
+def _inside_stack(meeting: Meeting) -> Divergence | None:
+    """Run the first layer of both stacks, then the first two, and so on, until they differ."""
+    theirs, ours, given = meeting.exact.module, meeting.port.module, stack_arguments(meeting.port)
+    if given is None or meeting.port.outputs is None or not isinstance(theirs, torch.nn.RNNBase):
+        return None
+    if (theirs.num_layers, bool(theirs.bidirectional)) != (ours.num_layers, ours.bidirectional):
+        return None
+    for layer in range(theirs.num_layers):
+        exact, own = (_first_layers(call, layer + 1) for call in (meeting.exact, meeting.own))
+        stick = Yardstick(meeting.precision, exact, own)
+        options = [y for _, y in _layouts(_our_first_layers(ours, given, layer + 1), exact)]
+        rows = [stick.judge("", y) for y in options]
+        if not rows or any(row.status != "differs" for row in rows):
+            continue
+        row, y = min(zip(rows, options, strict=True), key=lambda pair: pair[0].error or 0)
+        wrong = stick.beyond(y, row.limit or 0)
+        wrong = wrong.swapaxes(0, 1) if theirs.batch_first and wrong.ndim == 3 else wrong
+        for reverse, half in enumerate(np.split(wrong, 1 + bool(theirs.bidirectional), axis=-1)):
+            if (steps := half.nonzero()[0]).size:
+                step = int(steps.max() if reverse else steps.min())
+                return Divergence(meeting.exact.path, "output", layer, bool(reverse), step)
+    return None
+
+
+def _first_rows(hx: Any, stack: Any, count: int) -> Any:
+    return map_arrays(lambda _, part: part[: count * (1 + bool(stack.bidirectional))], hx)
+
+
+def _first_layers(call: Call, count: int) -> np.ndarray:
+    whole, kind = call.module, find_kind(call.module, torch.nn) or ""
+    arguments = arguments_of(whole, kind) | {"num_layers": count, "dropout": 0.0}
+    part = getattr(torch.nn, kind)(**arguments, device="meta")
+    part.load_state_dict({n: getattr(whole, n).detach() for n in part.state_dict()}, assign=True)
+    given = dict(zip(("input", "hx"), call.args, strict=False)) | call.kwargs
+    inputs = {"input": given["input"], "hx": _first_rows(given.get("hx"), whole, count)}
+    inputs = map_arrays(lambda _, x: x.detach() if hasattr(x, "detach") else x, inputs)
+    side = TorchSide(part, inputs, {key: given[key] for key in given.keys() & {"lengths"}})
+    return (side.run(None, record=True).calls[-1].outputs or [])[0]
+
+
+def _our_first_layers(stack: Stack, given: dict[str, Any], count: int) -> np.ndarray:
+    hx = _first_rows(given["hx"], stack, count)
+    call = stack._call_arguments(given["input"], hx, given["lengths"], given["resets"], True, None)
+    names = replace(stack._layout, num_layers=count).shapes()
+    output, _ = _ops.apply(**call | {"params": {name: call["params"][name] for name in names}})
+    return as_float64(float_arrays(output, stack)[0])

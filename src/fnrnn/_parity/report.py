@@ -1,0 +1,160 @@
+"""The result of `check_parity`, and its table in a terminal and in Jupyter."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Literal
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Column, Table
+from rich.text import Text
+
+Status = Literal["ok", "differs", "unclear", "skipped"]
+
+_HEADINGS = ("tensor", "port", "PyTorch", "limit", "result")
+_STYLES = {"ok": "green", "differs": "bold red", "unclear": "yellow", "skipped": "yellow"}
+# Mid tones, which can be read on light and dark notebooks.
+_COLOURS = {"ok": "#2e9e5b", "differs": "#e5484d", "unclear": "#c78100", "skipped": "#c78100"}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One compared tensor.
+
+    `error` is the port's largest distance from PyTorch in float64, and `torch_error` is PyTorch's
+    own in the working dtype. They and `limit` are fractions of the tensor's largest value, and are
+    None where nothing was measured.
+    """
+
+    name: str
+    status: Status
+    error: float | None = None
+    torch_error: float | None = None
+    limit: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first place at which the two models part.
+
+    `submodule` is PyTorch's dotted name, and "" for the model itself. `where` says whether the
+    difference is already in its "input", appears in its "output", or is only in its "gradient" or
+    "weights". `layer`, `reverse` and `step` are None where they do not apply.
+    """
+
+    submodule: str
+    where: Literal["input", "output", "gradient", "weights"]
+    layer: int | None = None
+    reverse: bool | None = None
+    step: int | None = None
+
+    def __str__(self) -> str:
+        parts = [f"the {self.where} of {self.submodule or 'the model'}"]
+        if self.layer is not None:
+            parts += [f"layer {self.layer}", "reverse" if self.reverse else "forward"]
+        return ", ".join(parts + [f"step {self.step}"] * (self.step is not None))
+
+
+@dataclass(frozen=True, repr=False)
+class ParityReport:
+    """What `check_parity` found. Print it, or leave it as the last value of a notebook cell.
+
+    Attributes:
+        ok: Whether no row differs, and at least one output could be judged.
+        rows: One for each output and gradient, and for each weight that differs.
+        dtype: The working dtype: the coarsest that either model computes in.
+        divergence: On failure, where the models first part.
+        causes: On failure, the causes that were recognised, most likely first.
+    """
+
+    ok: bool
+    rows: tuple[Row, ...]
+    dtype: str
+    divergence: Divergence | None = None
+    causes: tuple[str, ...] = ()
+
+    def assert_ok(self) -> None:
+        """Raise `AssertionError` with the whole report, unless `ok`."""
+        if not self.ok:
+            raise AssertionError(f"\n{self}")
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        console = Console(width=10_000, force_jupyter=False)
+        text = "".join(segment.text for segment in console.render(self.__rich__()))
+        return "\n".join(line.rstrip() for line in text.splitlines())
+
+    def __rich__(self) -> Group:
+        name, *numbers, result = _HEADINGS
+        table = Table(
+            Column(name, overflow="fold"),
+            *(Column(heading, justify="right", no_wrap=True) for heading in numbers),
+            result,
+            box=box.SIMPLE_HEAD,
+            show_edge=False,
+            pad_edge=False,
+        )
+        for row in self.rows:
+            *cells, result = map(Text, _cells(row))
+            result.stylize(_STYLES[row.status])
+            table.add_row(*cells, result)
+        verdict, *details = map(Text, verdict_lines(self))
+        verdict.stylize("bold green" if self.ok else "bold red")
+        return Group(table, Text(self._legend(), style="dim"), verdict, *details)
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: tuple[str, ...], colour: str = "inherit") -> str:
+            styles = (
+                "text-align:left",
+                *["text-align:right"] * 3,
+                f"text-align:left;color:{colour}",
+            )
+            pairs = zip(styles, cells, strict=True)
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="{s}">{escape(c)}</{tag}>' for s, c in pairs)
+                + "</tr>"
+            )
+
+        verdict, *details = map(escape, verdict_lines(self))
+        body = "".join(line("td", _cells(row), _COLOURS[row.status]) for row in self.rows)
+        return (
+            f'<div><p><b style="color:{_COLOURS["ok" if self.ok else "differs"]}">{verdict}</b>'
+            f"{''.join(f'<br>{detail}' for detail in details)}</p>"
+            f"<table><thead>{line('th', _HEADINGS)}</thead><tbody>{body}</tbody></table>"
+            f"<p><small>{escape(self._legend())}</small></p></div>"
+        )
+
+    def _legend(self) -> str:
+        return (
+            f"Errors in {self.dtype} against PyTorch in float64, over each tensor's largest value."
+        )
+
+
+def verdict_lines(report: ParityReport) -> list[str]:
+    """The verdict, then on failure the place and the causes."""
+    count = {status: sum(row.status == status for row in report.rows) for status in _STYLES}
+    judged = count["ok"] + count["differs"]
+    if count["differs"]:
+        verdict = f"Parity fails for {count['differs']} of {judged} tensors."
+    elif report.ok:
+        verdict = f"Parity holds for {judged} of {judged} tensors."
+    else:
+        verdict = "Parity is unproven: no output could be judged. Try a shorter, finite input."
+    if unjudged := len(report.rows) - judged:
+        verdict += f" {unjudged} more could not be compared."
+    place = [f"First divergence: {report.divergence}."] if report.divergence else []
+    return [verdict, *place, *(f"Likely cause: {cause}" for cause in report.causes)]
+
+
+def number(error: float | None) -> str:
+    """An error as the tables show it."""
+    return "" if error is None else "0" if error == 0 else f"{error:.1e}"
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    result = f"{row.status}: {row.note}" if row.note else row.status
+    return row.name, number(row.error), number(row.torch_error), number(row.limit), result

@@ -1,0 +1,90 @@
+"""What one run of either model leaves behind, and the nested values that models take and give."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fnrnn import _checks
+
+Named = dict[str, np.ndarray]
+Arguments = dict[str, Any]
+"""The positional inputs of a model, under the names of PyTorch's `forward`."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a submodule. The model itself has the path "".
+
+    `inputs` and `outputs` are the arrays among its arguments and results. A call that raised has
+    no outputs. `gelus` has the form of each GELU that PyTorch had computed by the time it returned.
+    """
+
+    path: str
+    module: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray] | None
+    gelus: tuple[str, ...] = ()
+
+
+@dataclass
+class Run:
+    """The results of a run, in float64. `calls` are in the order in which they returned."""
+
+    outputs: Named = field(default_factory=dict)
+    input_gradients: Named = field(default_factory=dict)
+    gradients: Named = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+
+    def find(self, path: str | None, index: int) -> Call | None:
+        """The `index`-th call of a submodule, if there was one."""
+        calls = [call for call in self.calls if call.path == path]
+        return calls[index] if index < len(calls) else None
+
+
+def is_packed(value: Any) -> bool:
+    """Whether this is PyTorch's `PackedSequence` or ours."""
+    return hasattr(value, "batch_sizes") and hasattr(value, "data")
+
+
+def map_arrays(function: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
+    """Rebuild a nested value from `function(name, leaf)` of each array and packed sequence."""
+    if is_packed(value) or (hasattr(value, "shape") and hasattr(value, "dtype")):
+        return function(name, value)
+    if isinstance(value, Mapping):
+        return {key: map_arrays(function, v, f"{name}[{key!r}]") for key, v in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_arrays(function, item, f"{name}[{i}]") for i, item in enumerate(value)]
+        kind: Any = type(value)
+        return kind(*items) if hasattr(value, "_fields") else kind(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for key in (f.name for f in dataclasses.fields(value)):
+            item = map_arrays(function, getattr(value, key), f"{name}.{key}")
+            object.__setattr__(value, key, item)
+    return value
+
+
+def arrays_in(value: Any, name: str = "") -> dict[str, Any]:
+    """The arrays and packed sequences in a nested value, by name."""
+    found: dict[str, Any] = {}
+    map_arrays(found.setdefault, value, name)
+    return found
+
+
+def map_arguments(function: Callable[[str, Any], Any], arguments: Arguments) -> tuple[Any, ...]:
+    """`map_arrays` over each input, under its own name."""
+    return tuple(map_arrays(function, value, name) for name, value in arguments.items())
+
+
+def as_float64(value: Any) -> np.ndarray:
+    """A copy of a real PyTorch, JAX or NumPy array. A complex one gains a last axis of two."""
+    array = np.asarray(_checks.array("an output", value))
+    if np.iscomplexobj(array):
+        array = np.stack([array.real, array.imag], axis=-1)
+    return array.astype(np.float64)

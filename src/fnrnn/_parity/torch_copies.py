@@ -1,0 +1,94 @@
+"""Copies of a PyTorch module that can be run, cast and altered while the original is untouched."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
+
+from fnrnn._parity.runs import arrays_in, is_packed
+
+_CASTS = (torch.Tensor.float, torch.Tensor.double, torch.Tensor.half, torch.Tensor.bfloat16)
+
+
+def duplicate(module: Any) -> Any:
+    """A deep copy. `deepcopy` alone refuses computed tensors, such as a pruned weight."""
+    held = arrays_in([vars(submodule) for submodule in module.modules()]).values()
+    computed = [t for t in held if isinstance(t, torch.Tensor) and not t.is_leaf]
+    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
+
+
+def plain_copy(module: Any) -> Any:
+    """A copy on the CPU, in eval mode, in which each wrapped weight is an ordinary parameter.
+
+    A port holds the weight itself, so that is what its gradient is compared with. The CPU, because
+    cuDNN has no backward pass in eval mode.
+    """
+    module = duplicate(module).cpu().eval()
+    for submodule in list(module.modules()):
+        for key, hook in list(submodule._forward_pre_hooks.items()):
+            if isinstance(hook, WeightNorm | SpectralNorm | prune.BasePruningMethod):
+                hook.remove(submodule)
+                del submodule._forward_pre_hooks[key]
+        if parametrize.is_parametrized(submodule):
+            # Not `remove_parametrizations`, which edits a class that the original shares.
+            weights = {name: getattr(submodule, name) for name in submodule.parametrizations}
+            submodule.__class__ = parametrize.type_before_parametrizations(submodule)
+            del submodule.parametrizations
+            for name, weight in weights.items():
+                setattr(submodule, name, torch.nn.Parameter(weight.detach().clone()))
+    for parameter in module.parameters():
+        parameter.grad = None
+        parameter.requires_grad_(parameter.is_floating_point())
+    return module
+
+
+def cast(module: Any, dtype: torch.dtype) -> None:
+    """Cast the parameters and buffers, and tensors that are held as plain attributes too."""
+    module.to(dtype)
+    for attributes in map(vars, module.modules()):
+        for name, value in attributes.items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                attributes[name] = value.to("cpu", dtype)
+
+
+def cast_value(value: Any, dtype: torch.dtype | None) -> Any:
+    """A tensor or packed sequence in `dtype`, if it holds floats and there is one."""
+    data = value.data if is_packed(value) else value
+    return value.to(dtype) if dtype and data.is_floating_point() else value
+
+
+class Intercept(TorchFunctionMode):
+    """Steers the operations of a `forward` that cannot be edited.
+
+    Every float that it makes is given `dtype`, so that a model which writes `torch.zeros(...)` or
+    `.float()` still runs in float64. GELUs are noted in `gelus`, and from the `swap_gelu_from`-th
+    on are computed in the other form.
+    """
+
+    def __init__(self, dtype: torch.dtype | None, swap_gelu_from: int | None = None) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.swap_gelu_from = swap_gelu_from
+        self.gelus: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.nn.functional.gelu:
+            form = kwargs.get("approximate", "none")
+            if self.swap_gelu_from is not None and len(self.gelus) >= self.swap_gelu_from:
+                kwargs["approximate"] = "tanh" if form == "none" else "none"
+            self.gelus.append(form)
+        if self.dtype is None:
+            return func(*args, **kwargs)
+        if func in _CASTS:
+            return args[0].to(self.dtype)
+        args = [self._replace_dtype(value) for value in args]
+        result = func(*args, **{key: self._replace_dtype(value) for key, value in kwargs.items()})
+        return cast_value(result, self.dtype) if isinstance(result, torch.Tensor) else result
+
+    def _replace_dtype(self, value: Any) -> Any:
+        return self.dtype if isinstance(value, torch.dtype) and value.is_floating_point else value

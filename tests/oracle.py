@@ -1,17 +1,18 @@
 """Random problems, and their results from PyTorch in float64."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, fields
+from functools import cache, partial
 
 import jax
 import numpy as np
 import torch
 
 import fnrnn
+from tests.tolerance import TOLERANCE as TOLERANCE
+from tests.tolerance import assert_close as assert_close
 
 MODES = ("rnn_tanh", "rnn_relu", "gru", "lstm")
 IMPLEMENTATIONS = ("xla", "reference", *(["native"] if jax.default_backend() == "cpu" else []))
-TOLERANCE = 3e-5  # Of each tensor's largest value.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ class Case:
     cell_clip: tuple[float, float] | None = None
     scale: float = 1.0  # Of the input, the state and the biases.
     seed: int = 0
+
+
+def describe(case):
+    """A test id: the fields that differ from their defaults."""
+    changed = [f for f in fields(case)[1:] if getattr(case, f.name) != f.default]
+    return "-".join([case.mode, *(f"{f.name}={getattr(case, f.name)}" for f in changed)])
 
 
 def torch_layer(case, num_layers=None, input_size=None, bidirectional=None):
@@ -83,17 +90,19 @@ def draw(case):
     return (x, state(case.scale), params), options, (dy, state(1.0))
 
 
+def function(case, implementation, **extra):
+    """fnrnn's function for a case, taking `(x, hx, params)`."""
+    options = draw(case)[1] | extra
+    return partial(getattr(fnrnn, case.mode), implementation=implementation, **options)
+
+
 def ours(case, implementation, **extra):
     """fnrnn's outputs and gradients."""
-    arrays, options, cotangents = draw(case)
-    function = getattr(fnrnn, case.mode)
+    arrays, _, cotangents = draw(case)
 
     @jax.jit
     def both(arrays, cotangents):
-        def call(*arrays):
-            return function(*arrays, implementation=implementation, **options, **extra)
-
-        outputs, vjp = jax.vjp(call, *arrays)
+        outputs, vjp = jax.vjp(function(case, implementation, **extra), *arrays)
         return outputs, vjp(cotangents)
 
     return both(arrays, cotangents)
@@ -112,7 +121,7 @@ def expected(case):
     if case.lengths or case.resets or case.cell_clip:
         y, state = _by_segment(case, x, jax.tree.leaves(hx), params, options)
     else:
-        y, state = _call(torch_layer(case), params, x, hx)
+        y, state = call_torch(torch_layer(case), params, x, hx)
     if case.batch is None:
         y, state = y[:, 0], jax.tree.map(lambda part: part[:, 0], state)
     elif case.batch_first:
@@ -123,7 +132,7 @@ def expected(case):
     return jax.tree.map(lambda a: a.detach().numpy(), ((y, state), gradients))
 
 
-def _call(layer, params, x, hx):
+def call_torch(layer, params, x, hx):
     full = {name: params.get(name, torch.zeros_like(p)) for name, p in layer.named_parameters()}
     return torch.func.functional_call(layer, full, (x, hx))
 
@@ -165,7 +174,7 @@ def _row(case, layer, params, x, state, length, resets, reverse):
             y[order], state = _clipped_lstm(params, x[order], *state, case.cell_clip)
         else:
             hx = tuple(state) if case.mode == "lstm" else state[0]
-            y[order], state = _call(layer, params, x[order], hx)
+            y[order], state = call_torch(layer, params, x[order], hx)
             state = jax.tree.leaves(state)
     return y, state
 
@@ -182,16 +191,3 @@ def _clipped_lstm(params, xs, h, c, bounds):
         h = linear(h, params["weight_hr_l0"]) if "weight_hr_l0" in params else h
         ys.append(h)
     return torch.cat(ys), [h, c]
-
-
-def assert_close(actual, desired, tolerance=TOLERANCE):
-    """Each tensor is within `tolerance` of its largest desired value, and none holds NaN."""
-
-    def check(path, got, want):
-        got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
-        name = jax.tree_util.keystr(path)
-        assert got.shape == want.shape, name
-        error, largest = np.abs(got - want).max(initial=0), np.abs(want).max(initial=0)
-        assert error <= tolerance * largest, f"{name}: off by {error:.3g} of {largest:.3g}"
-
-    jax.tree_util.tree_map_with_path(check, actual, desired)

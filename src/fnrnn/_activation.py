@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from fnrnn import _checks, _gelu
-from fnrnn._backends import IMPLEMENTATIONS
+from fnrnn import _checks, _gelu, _recurrence
+from fnrnn._backends import IMPLEMENTATIONS, native
 
 
 def gelu(x: ArrayLike, approximate: str | bool = "none", *, implementation: str = "auto") -> Array:
@@ -44,14 +44,24 @@ def check_approximate(approximate: Any) -> str:
 def _run(x: Array, tanh: bool, implementation: str) -> Array:
     if implementation == "reference":
         return _gelu.value(x, tanh)
-    return _with_gradient(x, tanh)
+    if _recurrence.choose(implementation, "gelu", x.dtype) == "xla":
+        implementation = "xla"
+    return _with_gradient(tanh, implementation, x)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _with_gradient(x: Array, tanh: bool) -> Array:
-    return _gelu.value(x, tanh)
+def _compute(tanh: bool, implementation: str, x: Array, dy: Array | None = None) -> Array:
+    """GELU of `x`, or with `dy` its gradient."""
+    if implementation != "xla":
+        return native.gelu(x, dy, tanh, required=implementation == "native")
+    return _gelu.value(x, tanh) if dy is None else _gelu.gradient(x, dy, tanh)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_gradient(tanh: bool, implementation: str, x: Array) -> Array:
+    return _compute(tanh, implementation, x)
 
 
 _with_gradient.defvjp(
-    lambda x, tanh: (_gelu.value(x, tanh), x), lambda tanh, x, dy: (_gelu.gradient(x, dy, tanh),)
+    lambda tanh, implementation, x: (_compute(tanh, implementation, x), x),
+    lambda tanh, implementation, x, dy: (_compute(tanh, implementation, x, dy),),
 )

@@ -1,0 +1,78 @@
+cmake_minimum_required(VERSION 3.18)
+project(fnrnn LANGUAGES NONE)
+
+option(FNRNN_WERROR "Treat the compiler's warnings as errors" OFF)
+option(FNRNN_DRIVER "Build the tests' driver, which needs no XLA, in place of the library" OFF)
+
+# Without a compiler the package still installs, and tells its user how to get the kernel.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER AND NOT WIN32)
+  enable_language(CXX)
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "fnrnn's CPU kernel needs GCC or Clang on Linux or macOS, and is left out.")
+  return()
+endif()
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The kernel is vectorised by hand, so -O3 would only make it larger and slower to build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast $<$<BOOL:${FNRNN_WERROR}>:-Werror>)
+
+set(csrc src/fnrnn/_backends/native/csrc)
+if(FNRNN_DRIVER)
+  add_executable(kernel tests/native/driver.cc)
+  target_include_directories(kernel PRIVATE ${csrc})
+else()
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+    OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
+  add_library(kernel MODULE ${csrc}/ffi.cc)
+  target_include_directories(kernel SYSTEM PRIVATE "${jaxlib}/include")
+  set_target_properties(kernel PROPERTIES OUTPUT_NAME fnrnn_kernel SUFFIX .so)
+  install(TARGETS kernel LIBRARY DESTINATION fnrnn/_backends/native)
+endif()
+find_package(Threads REQUIRED)
+target_link_libraries(kernel PRIVATE Threads::Threads)
+target_sources(kernel PRIVATE ${csrc}/kernel.cc ${csrc}/team.cc)
+
+function(add_variant name lanes)
+  add_library(${name} OBJECT ${csrc}/variant.cc)
+  target_compile_definitions(${name} PRIVATE FNRNN_ISA=${name} FNRNN_LANES=${lanes})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(kernel PRIVATE ${name})
+endfunction()
+
+# The variants share a few inline functions of the standard library, and the linker keeps the first
+# copy of each. So the narrowest instruction set must come first.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" FNRNN_X86)
+check_cxx_symbol_exists(__aarch64__ "" FNRNN_ARM)
+if(FNRNN_X86)
+  set(baseline sse2)
+elseif(FNRNN_ARM)
+  set(baseline neon)
+else()
+  set(baseline generic)
+endif()
+add_variant(${baseline} 4)
+target_compile_definitions(kernel PRIVATE FNRNN_BASELINE=${baseline})
+if(FNRNN_X86)
+  add_variant(avx2 8 -mavx2 -mfma)
+  add_variant(avx512 16 -mavx512f -mavx512dq -mfma)
+  target_compile_definitions(kernel PRIVATE FNRNN_X86_VARIANTS)
+endif()
+if(FNRNN_DRIVER)
+  # AVX-512's tiles and panels without its instructions, so that any machine can test their logic.
+  add_variant(lanes16 16)
+  target_compile_definitions(kernel PRIVATE FNRNN_LANES16)
+endif()

@@ -1,0 +1,39 @@
+// Cutting up the scratch buffer. XLA allocates it, so that it shows in XLA's memory analysis.
+#pragma once
+
+#include "simd.h"
+
+namespace fnrnn::FNRNN_ISA {
+
+// With a null base it only measures, so the size and the layout come from the same code.
+class Arena {
+ public:
+  explicit Arena(void* base) : base_(round_up(reinterpret_cast<std::intptr_t>(base), kAlignment)) {}
+
+  template <class T = float>
+  T* take(Index count) {
+    const Index offset = used_;
+    used_ += round_up(count * Index{sizeof(T)}, kAlignment);
+    return base_ ? reinterpret_cast<T*>(base_ + offset) : nullptr;
+  }
+
+  // A table of `rows` rows, each of `width` floats and room for a last whole vector.
+  float** take_rows(Index rows, Index width) {
+    // An odd number of cache lines apart, so that a column does not fall into one cache set.
+    constexpr Index kLine = 16;
+    const Index stride = (ceil_div(width, kLine) | 1) * kLine;
+    float** table = take<float*>(rows);
+    float* data = take(rows * stride);
+    for (Index i = 0; table && i < rows; ++i) table[i] = data + i * stride;
+    return table;
+  }
+
+  bool measuring() const { return !base_; }
+  Index bytes() const { return used_ + kAlignment; }
+
+ private:
+  static constexpr Index kAlignment = 128;  // Cores fetch cache lines in pairs.
+  Index base_, used_ = 0;
+};
+
+}  // namespace fnrnn::FNRNN_ISA

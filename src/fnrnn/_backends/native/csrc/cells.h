@@ -1,0 +1,102 @@
+// The cells, on one vector of hidden units. Each mirrors its definition in fnrnn/_cells.
+#pragma once
+
+#include "activations.h"
+
+namespace fnrnn::FNRNN_ISA {
+
+// A cell with one state ignores `c`.
+struct Units {
+  Vec h, c;
+};
+
+// Every cell has
+//   kGates, kSaved   how many gates it has, and how many values it saves;
+//   kHasC            whether it has a second state, which is then its last saved value;
+//   kSplitsGradient  whether `du` differs from `da`;
+//   step             the new state, from a = x W_ih' + b_ih, u = h W_hh' + b_hh and the old one;
+//   derivative       `da`, `du` if it differs, and the old state's gradient besides that through u.
+
+struct RnnTanh {
+  static constexpr const char* kName = "rnn_tanh";
+  static constexpr int kGates = 1, kSaved = 0;
+  static constexpr bool kHasC = false, kSplitsGradient = false;
+
+  static FNRNN_INLINE Units step(const Vec* a, const Vec* u, Units, Clip, Vec*) {
+    return {tanh(a[0] + u[0]), Vec{}};
+  }
+
+  static FNRNN_INLINE Units derivative(const Vec*, Units, Vec h, Units d, Clip, Vec* da, Vec*) {
+    da[0] = d.h * (1 - h * h);
+    return {Vec{}, Vec{}};
+  }
+};
+
+struct RnnRelu {
+  static constexpr const char* kName = "rnn_relu";
+  static constexpr int kGates = 1, kSaved = 0;
+  static constexpr bool kHasC = false, kSplitsGradient = false;
+
+  static FNRNN_INLINE Units step(const Vec* a, const Vec* u, Units, Clip, Vec*) {
+    return {at_least(a[0] + u[0], 0), Vec{}};
+  }
+
+  static FNRNN_INLINE Units derivative(const Vec*, Units, Vec h, Units d, Clip, Vec* da, Vec*) {
+    da[0] = h <= 0 ? Vec{} : d.h;
+    return {Vec{}, Vec{}};
+  }
+};
+
+struct Gru {
+  static constexpr const char* kName = "gru";
+  static constexpr int kGates = 3, kSaved = 4;
+  static constexpr bool kHasC = false, kSplitsGradient = true;
+
+  static FNRNN_INLINE Units step(const Vec* a, const Vec* u, Units before, Clip, Vec* saved) {
+    const Vec r = saved[0] = sigmoid(a[0] + u[0]);
+    const Vec z = saved[1] = sigmoid(a[1] + u[1]);
+    const Vec n = saved[2] = tanh(a[2] + r * u[2]);
+    saved[3] = u[2];
+    return {n + z * (before.h - n), Vec{}};
+  }
+
+  static FNRNN_INLINE Units derivative(const Vec* saved, Units before, Vec, Units d, Clip, Vec* da,
+                                       Vec* du) {
+    const Vec r = saved[0], z = saved[1], n = saved[2], u_n = saved[3];
+    da[2] = d.h * (1 - z) * (1 - n * n);
+    du[2] = da[2] * r;
+    da[1] = du[1] = d.h * (before.h - n) * z * (1 - z);
+    da[0] = du[0] = du[2] * u_n * (1 - r);
+    return {d.h * z, Vec{}};
+  }
+};
+
+struct Lstm {
+  static constexpr const char* kName = "lstm";
+  static constexpr int kGates = 4, kSaved = 5;
+  static constexpr bool kHasC = true, kSplitsGradient = false;
+
+  static FNRNN_INLINE Units step(const Vec* a, const Vec* u, Units before, Clip clip, Vec* saved) {
+    const Vec i = saved[0] = sigmoid(a[0] + u[0]);
+    const Vec f = saved[1] = sigmoid(a[1] + u[1]);
+    const Vec g = saved[2] = tanh(a[2] + u[2]);
+    const Vec o = saved[3] = sigmoid(a[3] + u[3]);
+    const Vec c = saved[4] = clamp(f * before.c + i * g, clip.low, clip.high);
+    return {o * tanh(c), c};
+  }
+
+  static FNRNN_INLINE Units derivative(const Vec* saved, Units before, Vec, Units d, Clip clip,
+                                       Vec* da, Vec*) {
+    const Vec i = saved[0], f = saved[1], g = saved[2], o = saved[3], squashed = tanh(saved[4]);
+    const Vec unclipped = f * before.c + i * g;
+    const auto clipped = (unclipped < clip.low) | (unclipped > clip.high);
+    const Vec dc = clipped ? Vec{} : d.c + d.h * o * (1 - squashed * squashed);
+    da[0] = dc * g * i * (1 - i);
+    da[1] = dc * before.c * f * (1 - f);
+    da[2] = dc * i * (1 - g * g);
+    da[3] = d.h * squashed * o * (1 - o);
+    return {Vec{}, dc * f};
+  }
+};
+
+}  // namespace fnrnn::FNRNN_ISA

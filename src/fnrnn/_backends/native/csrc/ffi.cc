@@ -1,0 +1,99 @@
+// The library's exports: handlers for XLA, and two queries for Python.
+#include <exception>
+#include <new>
+
+#include "kernel.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace fnrnn {
+namespace {
+
+namespace ffi = xla::ffi;
+
+Buffer describe(const ffi::AnyBuffer& buffer) {
+  const ffi::DataType dtype = buffer.element_type();
+  const Type type = dtype == ffi::F32    ? Type::kFloat32
+                    : dtype == ffi::BF16 ? Type::kBfloat16
+                    : dtype == ffi::S32  ? Type::kInt32
+                    : dtype == ffi::PRED ? Type::kBool
+                                         : Type::kOther;
+  return {type, static_cast<Index>(buffer.element_count()), buffer.untyped_data()};
+}
+
+// Builds the call and passes it to `run`. No exception may cross into XLA.
+template <class Run>
+ffi::Error handle(ffi::ThreadPool& pool, ffi::RemainingArgs& arguments, ffi::RemainingRets& results,
+                  std::string_view instruction_set, const Run& run) {
+  try {
+    Call call{instruction_set, {}, {}, [&](auto task) { pool.Schedule(std::move(task)); }};
+    call.arguments.reserve(arguments.size());
+    call.results.reserve(results.size());
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      auto buffer = arguments.get<ffi::AnyBuffer>(i);
+      if (!buffer.has_value()) return buffer.error();
+      call.arguments.push_back(describe(*buffer));
+    }
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      auto buffer = results.get<ffi::AnyBuffer>(i);
+      if (!buffer.has_value()) return buffer.error();
+      call.results.push_back(describe(**buffer));
+    }
+    run(call);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "out of memory"};
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(error.what());
+  }
+}
+
+ffi::Error layer(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                 std::string_view instruction_set, std::string_view cell,
+                 ffi::Span<const Index> shape, float clip_low, float clip_high) {
+  return handle(pool, arguments, results, instruction_set, [&](const Call& call) {
+    run_layer(call, cell, read_shape(shape.begin(), shape.size()), {clip_low, clip_high});
+  });
+}
+
+ffi::Error gelu(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                std::string_view instruction_set, bool tanh, Index threads) {
+  return handle(pool, arguments, results, instruction_set,
+                [&](const Call& call) { run_gelu(call, tanh, threads); });
+}
+
+auto binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<std::string_view>("instruction_set");
+}
+
+}  // namespace
+}  // namespace fnrnn
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnrnn_layer, fnrnn::layer,
+                              fnrnn::binding()
+                                  .Attr<std::string_view>("cell")
+                                  .Attr<xla::ffi::Span<const fnrnn::Index>>("shape")
+                                  .Attr<float>("clip_low")
+                                  .Attr<float>("clip_high"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fnrnn_gelu, fnrnn::gelu,
+                              fnrnn::binding().Attr<bool>("tanh").Attr<fnrnn::Index>("threads"));
+
+// The name of the `index`-th best instruction set that this processor runs, or null past the last.
+extern "C" const char* fnrnn_instruction_set(std::size_t index) {
+  const auto names = fnrnn::instruction_sets();
+  return index < names.size() ? names[index] : nullptr;
+}
+
+// The size of a layer's scratch buffer, or -1 if the kernel cannot take the problem.
+extern "C" fnrnn::Index fnrnn_scratch_floats(const char* instruction_set, const char* cell,
+                                             const fnrnn::Index* shape, std::size_t fields) {
+  try {
+    return fnrnn::scratch_floats(instruction_set, cell, fnrnn::read_shape(shape, fields));
+  } catch (const std::exception&) {
+    return -1;
+  }
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,40 @@
+// The kernel's entry points. They check their buffers and throw std::invalid_argument.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <vector>
+
+#include "problem.h"
+#include "team.h"
+
+namespace fnrnn {
+
+enum class Type { kFloat32, kBfloat16, kInt32, kBool, kOther };
+
+// An empty buffer stands for an array that the call lacks.
+struct Buffer {
+  Type type;
+  Index size;
+  void* data;
+};
+
+struct Call {
+  std::string_view instruction_set;
+  std::vector<Buffer> arguments, results;
+  Schedule schedule;
+};
+
+// The instruction sets that this processor runs, best first.
+std::vector<const char*> instruction_sets();
+
+Shape read_shape(const Index* fields, std::size_t count);
+
+Index scratch_floats(std::string_view instruction_set, std::string_view cell, const Shape& shape);
+
+// call.py gives the order of the buffers.
+void run_layer(const Call& call, std::string_view cell, const Shape& shape, Clip clip);
+
+void run_gelu(const Call& call, bool tanh, Index threads);
+
+}  // namespace fnrnn

@@ -1,0 +1,116 @@
+// `x W' + bias` for a weight in PyTorch's layout: the products of the forward pass.
+#pragma once
+
+#include "arena.h"
+#include "multiply.h"
+
+namespace fnrnn::FNRNN_ISA {
+
+// The result's columns are ordered [vector of units][gate][lane], so a range of units, with all of
+// its gates, is a range of columns. Ranges count bands, each one panel's width of units.
+class Linear {
+ public:
+  Linear() = default;
+  Linear(Index gates, Index units, Index depth, Index total_rows, Arena& arena)
+      : gates_(gates), units_(units), packs_(total_rows * kDepthPerUnpackedRow > depth) {
+    packed_ = {nullptr, depth, gates == 1 ? units : gates * round_up(units, kLanes)};
+    if (packs_) packed_.data = arena.take(packed_.floats());
+    bias_ = arena.take(packed_.panels() * kPanel);
+  }
+
+  Index columns() const { return packed_.columns; }
+  Index bands() const { return ceil_div(units_, kPanel); }
+  Index band_cost(Index rows) const { return gates_ * panel_cost(rows, packed_.depth); }
+
+  void use(const float* weight, const float* bias) { weight_ = weight, raw_bias_ = bias; }
+
+  // Must have covered a band before `apply` does.
+  void prepare(Range bands) const {
+    const Range panels = panels_of(bands);
+    for (Index v = 2 * panels.begin; v < 2 * panels.end; ++v) {
+      const Index unit = v / gates_ * kLanes, row = v % gates_ * units_ + unit;
+      const Index count = std::clamp<Index>(units_ - unit, 0, kLanes);
+      store(bias_ + v * kLanes, raw_bias_ && count ? load(raw_bias_ + row, count) : Vec{});
+      if (packs_) pack_vector(count ? weight_ + row * packed_.depth : nullptr, count, v);
+    }
+  }
+
+  void apply(InRows x, Index rows, Range bands, OutRows out) const {
+    if (packs_) return multiply(x, rows, packed_, panels_of(bands), {out, false, bias_});
+    const Index end = std::min(bands.end * kPanel, units_);
+    for (Index gate = 0; gate < gates_; ++gate) {
+      for (Index unit = bands.begin * kPanel; unit < end; unit += 4) {
+        Index i = 0;
+        for (; i + 3 <= rows; i += 3) dot<3>(x + i, gate, unit, out + i);
+        if (rows - i == 2) dot<2>(x + i, gate, unit, out + i);
+        if (rows - i == 1) dot<1>(x + i, gate, unit, out + i);
+      }
+    }
+  }
+
+ private:
+  // Unpacked, each sum ends in a horizontal addition. For a few rows, or a great depth, that costs
+  // less than packing.
+  static constexpr Index kDepthPerUnpackedRow = 16;
+
+  Range panels_of(Range bands) const {
+    return {bands.begin * gates_, std::min(bands.end * gates_, packed_.panels())};
+  }
+
+  // Transposes `count` rows of the weight into vector `v` of the packed columns.
+  void pack_vector(const float* rows, Index count, Index v) const {
+    const Index depth = packed_.depth;
+    packed_.for_each_block([&](Range block) {
+      float* out = packed_.panel(block, v / 2) + v % 2 * kLanes;
+      Index k = block.begin;
+      for (; count == kLanes && k + 4 <= block.end; k += 4, out += 4 * kPanel) {
+        Vec quads[4];
+        FNRNN_UNROLL for (int i = 0; i < 4; ++i) quads[i] = load_quads(rows + i * depth + k, depth);
+        transpose_quads(quads);
+        FNRNN_UNROLL for (int i = 0; i < 4; ++i) store(out + i * kPanel, quads[i]);
+      }
+      for (; k < block.end; ++k, out += kPanel) {
+        store(out, Vec{});
+        for (Index i = 0; i < count; ++i) out[i] = rows[i * depth + k];
+      }
+    });
+  }
+
+  // Four units of one gate for kRows rows, straight from PyTorch's layout.
+  template <int kRows>
+  void dot(InRows x, Index gate, Index unit, OutRows out) const {
+    const Index depth = packed_.depth, count = std::min<Index>(units_ - unit, 4);
+    const float* w[4];
+    FNRNN_UNROLL for (Index j = 0; j < 4; ++j) {
+      w[j] = weight_ + (gate * units_ + unit + std::min(j, count - 1)) * depth;
+    }
+    Vec sums[kRows][4] = {};
+    const auto accumulate = [&](Index k, Index lanes) __attribute__((always_inline)) {
+      Vec inputs[kRows];
+      FNRNN_UNROLL for (int i = 0; i < kRows; ++i) inputs[i] = load(x[i] + k, lanes);
+      FNRNN_UNROLL for (int j = 0; j < 4; ++j) {
+        const Vec weights = load(w[j] + k, lanes);
+        FNRNN_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += inputs[i] * weights;
+      }
+    };
+    Index k = 0;
+    for (; k + kLanes <= depth; k += kLanes) accumulate(k, kLanes);
+    if (k < depth) accumulate(k, depth - k);
+    const Index column = (unit / kLanes * gates_ + gate) * kLanes + unit % kLanes;
+    Quad bias;
+    std::memcpy(&bias, bias_ + column, sizeof bias);
+    FNRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Quad total = sum_each(sums[i]) + bias;
+      if (count == 4) std::memcpy(out[i] + column, &total, sizeof total);
+      for (Index j = 0; count < 4 && j < count; ++j) out[i][column + j] = total[j];
+    }
+  }
+
+  Index gates_ = 0, units_ = 0;
+  bool packs_ = false;
+  Packed packed_{};
+  float* bias_ = nullptr;
+  const float *weight_ = nullptr, *raw_bias_ = nullptr;
+};
+
+}  // namespace fnrnn::FNRNN_ISA

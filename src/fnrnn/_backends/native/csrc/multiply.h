@@ -1,0 +1,169 @@
+// The matrix product that does nearly all of the kernel's arithmetic.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+
+namespace fnrnn::FNRNN_ISA {
+
+// A panel is two vectors of columns, and a tile is a few rows of one or more panels. The tile's
+// sums fill three quarters of the registers; at least eight are needed to hide the FMA's latency.
+constexpr Index kPanel = 2 * kLanes;
+constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
+constexpr int kTileSums = kRegisters * 3 / 4;
+// A panel of this depth fills half of a 32 KB L1 cache at AVX2's width.
+constexpr Index kMaxDepth = 256;
+constexpr Index kResidentFloats = 4096;
+
+// The right operand, (depth, columns), stored as [depth block][panel][k][column in panel]. A
+// product reads it once from front to back. Columns past the last are zero.
+struct Packed {
+  float* data;
+  Index depth, columns;
+
+  Index panels() const { return ceil_div(columns, kPanel); }
+  Index floats() const { return depth * panels() * kPanel; }
+  Index block_depth() const {
+    return depth <= kMaxDepth ? depth : round_up(ceil_div(depth, ceil_div(depth, kMaxDepth)), 4);
+  }
+  float* panel(Range block, Index index) const {
+    return data + (block.begin * panels() + index * block.size()) * kPanel;
+  }
+  template <class Visit>
+  FNRNN_INLINE void for_each_block(const Visit& visit) const {
+    const Index size = block_depth();
+    for (Index k = 0; k < depth; k += size) visit(Range{k, std::min(k + size, depth)});
+  }
+};
+
+// Rows are reached through tables of pointers, so that they can stay where they are in the
+// caller's arrays, in any order.
+using InRows = const float* const*;
+using OutRows = float* const*;
+
+struct Destination {
+  OutRows rows;
+  bool add = false;             // To what the rows hold.
+  const float* bias = nullptr;  // Padded to whole panels.
+};
+
+// What the tiles of one depth block share.
+struct Sweep {
+  Range block;
+  const float* first_panel;
+  Index columns;
+  bool add;
+  const float* bias;
+};
+
+// kRows x kPanels of the product. Meanwhile it prefetches from `ahead`, `pace` bytes for each k.
+template <int kStride, int kRows, int kPanels>
+FNRNN_INLINE void tile(InRows a, const Sweep& s, Index panel, OutRows c, const char* ahead,
+                       Index pace) {
+  constexpr int kVectors = 2 * kPanels;
+  const Index depth = s.block.size(), column = panel * kPanel, left = s.columns - column;
+  const float* b = s.first_panel + panel * depth * kPanel;
+  const float* rows[kRows];
+  Vec sums[kRows][kVectors];
+  FNRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+    rows[i] = a[i] + s.block.begin * kStride;
+    __builtin_prefetch(c[i] + column, 1);
+    FNRNN_UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[i][v] = s.bias ? load(s.bias + column + v * kLanes) : Vec{};
+    }
+  }
+  _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k, b += kPanel, ahead += pace) {
+    if constexpr (kPanels == 1) __builtin_prefetch(ahead, 0, 2);
+    FNRNN_UNROLL for (int p = 0; p < kPanels; ++p) {
+      const Vec low = load(b + p * depth * kPanel), high = load(b + p * depth * kPanel + kLanes);
+      FNRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+        const Vec factor = splat(rows[i][k * kStride]);
+        sums[i][2 * p] += factor * low;
+        sums[i][2 * p + 1] += factor * high;
+      }
+    }
+  }
+  const auto write = [&](Index count, bool add) __attribute__((always_inline)) {
+    FNRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+      FNRNN_UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* to = c[i] + column + v * kLanes;
+        const Index lanes = count - v * kLanes;
+        store(to, add ? sums[i][v] + load(to, lanes) : sums[i][v], lanes);
+      }
+    }
+  };
+  if (left < kPanels * kPanel) return write(left, s.add);
+  s.add ? write(kPanels * kPanel, true) : write(kPanels * kPanel, false);
+}
+
+// kRows rows across `panels`, in the widest tiles that fit.
+template <int kStride, int kRows, int kPanels = (kTileSums / kRows >= 8 ? 4 : kTileSums / kRows / 2)>
+void sweep(InRows a, const Sweep& s, Range panels, OutRows c, const char* ahead, Index pace) {
+  for (; panels.size() >= kPanels; panels.begin += kPanels) {
+    tile<kStride, kRows, kPanels>(a, s, panels.begin, c, ahead, pace);
+    ahead += pace * s.block.size() * kPanels;
+  }
+  if constexpr (kPanels > 1) {
+    if (panels.size()) sweep<kStride, kRows, (kPanels + 1) / 2>(a, s, panels, c, ahead, pace);
+  }
+}
+
+template <int kStride, int kRows = kTileRows>
+FNRNN_INLINE void sweep_rows(Index rows, InRows a, const Sweep& s, Range panels, OutRows c,
+                             const char* ahead, Index pace) {
+  if (rows == kRows) return sweep<kStride, kRows>(a, s, panels, c, ahead, pace);
+  if constexpr (kRows > 1) sweep_rows<kStride, kRows - 1>(rows, a, s, panels, c, ahead, pace);
+}
+
+// c = a b, for the columns in `panels`, where element k of row i is `a[i][k * kStride]`.
+template <int kStride = 1>
+void multiply(InRows a, Index rows, const Packed& b, Range panels, const Destination& c) {
+  const Index tiles = ceil_div(rows, kTileRows), least = rows / tiles, taller = rows % tiles;
+  b.for_each_block([&](Range block) {
+    const bool first = block.begin == 0;
+    const Sweep s{block, b.panel(block, 0), b.columns, c.add || !first, first ? c.bias : nullptr};
+    // A group of panels stays in L1 while every row passes over it, and the row tiles share the
+    // work of fetching the next group.
+    const Index floats = block.size() * kPanel, pace = kPanel * Index{sizeof(float)} / tiles;
+    const Index group = tiles == 1 ? panels.size() : std::max<Index>(kResidentFloats / floats, 1);
+    for (Index p = panels.begin; p < panels.end; p += group) {
+      const Range some{p, std::min(p + group, panels.end)};
+      auto ahead = reinterpret_cast<const char*>(b.panel(block, tiles == 1 ? p + 1 : some.end));
+      for (Index t = 0, row = 0; t < tiles; ++t) {
+        const Index count = least + (t < taller);
+        sweep_rows<kStride>(count, a + row, s, some, c.rows + row, ahead, pace);
+        ahead += pace * block.size() * some.size();
+        row += count;
+      }
+    }
+  });
+}
+
+// Packs `panels` of the matrix whose row k starts at `row(k)`.
+template <class Row>
+void pack_rows(const Row& row, Range panels, const Packed& to) {
+  // Sixteen rows at a time keep both the reads and the writes sequential enough to prefetch.
+  constexpr Index kRowsAtOnce = 16;
+  to.for_each_block([&](Range block) {
+    for (Index first = block.begin; first < block.end; first += kRowsAtOnce) {
+      const Index last = std::min(first + kRowsAtOnce, block.end);
+      for (Index p = panels.begin; p < panels.end; ++p) {
+        const Index column = p * kPanel, left = to.columns - column;
+        float* out = to.panel(block, p) + (first - block.begin) * kPanel;
+        for (Index k = first; k < last; ++k, out += kPanel) {
+          const float* in = row(k) + column;
+          store(out, load(in, left));
+          store(out + kLanes, load(in + kLanes, left - kLanes));
+        }
+      }
+    }
+  });
+}
+
+// What a product of `rows` rows costs per panel. Under a few rows, reading `b` takes the time.
+inline Index panel_cost(Index rows, Index depth) {
+  return std::max<Index>(rows, 3) * depth * kPanel;
+}
+
+}  // namespace fnrnn::FNRNN_ISA

@@ -1,0 +1,71 @@
+// How a problem is divided among threads and caches. It depends on the shape alone, so the same
+// call always sums in the same order.
+#pragma once
+
+#include <algorithm>
+
+#include "multiply.h"
+#include "team.h"
+
+namespace fnrnn::FNRNN_ISA {
+
+constexpr Index kMaxGroupRows = 64;
+constexpr Index kMaxBlockRows = 256;
+
+// A *job* is one direction of one slice of the batch. Either each thread runs a job of its own,
+// and nothing is shared until the end, or there is one slice and the threads split each step's
+// hidden units. That costs a hand-over per step, but each thread reads only its part of the weights.
+//
+// A job takes a *group* of rows through all of their steps. Products that do not depend on the
+// previous step are done for a *block* of several steps at once.
+struct Plan {
+  Index threads, slices;
+  bool splits_units;
+  Index group_rows, block_rows;
+
+  Plan(const Shape& shape, Index gates) {
+    // Waking a thread takes about as long as this many multiply-adds.
+    constexpr Index kLeastThreadCost = 3 << 20;
+    // Recurrent weights of this many floats stay in an L2 cache beside a block.
+    constexpr Index kCachedWeights = 80 << 10;
+    // With this many rows, a thread hides the time of fetching weights that do not.
+    constexpr Index kRowsToHideFetching = 16;
+
+    const Index rows = shape.rows(), gate_units = gates * round_up(shape.hidden_size, kLanes);
+    const Index recurrent = gate_units * shape.width();
+    const Index weights = recurrent + gate_units * shape.input_size;
+    // A gate's activation costs about as much as 32 multiply-adds. In floating point, as the count
+    // for a huge problem can exceed 64 bits.
+    const double cost = static_cast<double>(weights + 32 * gate_units) * shape.directions *
+                        static_cast<double>(std::max<Index>(rows, 3) * shape.steps) *
+                        (shape.backward ? 2 : 1);
+    threads = static_cast<Index>(std::clamp<double>(cost / kLeastThreadCost, 1, shape.threads));
+
+    slices = std::clamp<Index>(threads / shape.directions, 1, rows);
+    const bool idle_threads = slices * shape.directions * 4 <= threads * 3;
+    const bool fetches = recurrent > kCachedWeights && rows < slices * kRowsToHideFetching;
+    splits_units = threads > 1 && (idle_threads || (fetches && slices > 1));
+    if (const char* e = getenv("SPLIT")) splits_units = threads > 1 && atoi(e);
+    if (splits_units) slices = 1;
+
+    const Index slice_rows = ceil_div(rows, slices);
+    group_rows = ceil_div(slice_rows, ceil_div(slice_rows, kMaxGroupRows));
+    Index wanted = shape.backward ? 128 : 96;
+    if (const char* e = getenv(shape.backward ? "BB" : "FB")) wanted = atoi(e);
+    block_rows = group_rows * std::clamp<Index>(wanted / group_rows, 1, shape.steps);
+  }
+
+  Index jobs(const Shape& shape) const { return slices * shape.directions; }
+
+  // Calls `job(index, team)` for every job.
+  template <class Job>
+  void run_jobs(const Shape& shape, Team& team, const Job& job) const {
+    const Index count = jobs(shape), parts = splits_units ? 1 : std::min(count, team.size());
+    team.run(parts, [&](Index part) {
+      Team alone;
+      for (Index i = part; i < count; i += parts) job(i, splits_units ? team : alone);
+    });
+  }
+};
+
+}  // namespace fnrnn::FNRNN_ISA

@@ -1,0 +1,193 @@
+// The vector type. This is the only file that knows one instruction set from another.
+//
+// The build compiles variant.cc once per set, with FNRNN_ISA as its namespace and FNRNN_LANES
+// floats to a vector.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "problem.h"
+
+#if FNRNN_LANES == 16 && defined(__AVX512F__)
+#define FNRNN_AVX512 1
+#elif FNRNN_LANES == 8 && defined(__AVX2__)
+#define FNRNN_AVX2 1
+#endif
+#if defined(FNRNN_AVX512) || defined(FNRNN_AVX2)
+#include <immintrin.h>
+#endif
+
+#define FNRNN_INLINE inline __attribute__((always_inline))
+// Loops over a register tile must unroll, or the tile would live in memory.
+#define FNRNN_UNROLL _Pragma("GCC unroll 16")
+
+namespace fnrnn::FNRNN_ISA {
+
+constexpr Index kLanes = FNRNN_LANES;
+#if FNRNN_LANES == 16 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Quad = float __attribute__((vector_size(16)));
+
+FNRNN_INLINE Vec splat(float value) { return value - Vec{}; }
+
+FNRNN_INLINE Vec load(const float* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+FNRNN_INLINE void store(float* to, Vec v) {
+  // Through a float type rather than memcpy, so that the store cannot alias pointers and sizes.
+  typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = v;
+}
+
+#if defined(FNRNN_AVX2)
+FNRNN_INLINE __m256i first_lanes(Index count) {
+  const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)), lanes);
+}
+#endif
+
+// Loads `count` floats, or a whole vector if that is fewer. The other lanes are zero.
+FNRNN_INLINE Vec load(const float* from, Index count) {
+  if (count >= kLanes) return load(from);
+  if (count <= 0) return Vec{};
+#if defined(FNRNN_AVX512)
+  return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1u << count) - 1), from);
+#elif defined(FNRNN_AVX2)
+  return _mm256_maskload_ps(from, first_lanes(count));
+#else
+  float lanes[kLanes] = {};
+  for (Index i = 0; i < count; ++i) lanes[i] = from[i];
+  return load(lanes);
+#endif
+}
+
+// Stores `count` floats, or a whole vector if that is fewer.
+FNRNN_INLINE void store(float* to, Vec v, Index count) {
+  if (count >= kLanes) return store(to, v);
+  if (count <= 0) return;
+#if defined(FNRNN_AVX512)
+  _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1u << count) - 1), v);
+#elif defined(FNRNN_AVX2)
+  _mm256_maskstore_ps(to, first_lanes(count), v);
+#else
+  for (Index i = 0; i < count; ++i) to[i] = v[i];
+#endif
+}
+
+// The upper half of a float's bits.
+using Bfloat16 = std::uint16_t;
+using Halves = Bfloat16 __attribute__((vector_size(2 * kLanes)));
+
+FNRNN_INLINE Vec load(const Bfloat16* from, Index count) {
+  Halves halves = {};
+  std::memcpy(&halves, from, count * sizeof(Bfloat16));
+#if defined(FNRNN_AVX2)
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(halves))) << 16);
+#else
+  return Vec(__builtin_convertvector(halves, Bits) << 16);
+#endif
+}
+
+// Rounds to the nearest, ties to even. A NaN that came from a bfloat16 or from arithmetic has no
+// low bits to carry from, so it stays one.
+FNRNN_INLINE void store(Bfloat16* to, Vec v, Index count) {
+  const Bits rounded = (Bits(v) + 0x7fff + (Bits(v) >> 16 & 1)) >> 16;
+#if defined(FNRNN_AVX2)
+  const __m256i wide = __m256i(rounded);
+  const auto halves = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+#else
+  const auto halves = __builtin_convertvector(rounded, Halves);
+#endif
+  std::memcpy(to, &halves, count * sizeof(Bfloat16));
+}
+
+// Calls `visit(index, lanes)` for each vector of `range`. Only a last, partial one pays for masks.
+template <class Visit>
+FNRNN_INLINE void for_each_vector(Range range, const Visit& visit) {
+  Index i = range.begin;
+  for (; i + kLanes <= range.end; i += kLanes) visit(i, kLanes);
+  if (i < range.end) visit(i, range.end - i);
+}
+
+// The bounds let NaN through: x86's minimum and maximum return their second operand for it.
+FNRNN_INLINE Vec at_least(Vec x, float low) {
+#if defined(FNRNN_AVX2)
+  return _mm256_max_ps(splat(low), x);
+#else
+  return low > x ? splat(low) : x;
+#endif
+}
+
+FNRNN_INLINE Vec at_most(Vec x, float high) {
+#if defined(FNRNN_AVX2)
+  return _mm256_min_ps(splat(high), x);
+#else
+  return high < x ? splat(high) : x;
+#endif
+}
+
+FNRNN_INLINE Vec clamp(Vec x, float low, float high) { return at_most(at_least(x, low), high); }
+
+// Quad q of the result is the four floats at `from + 4 q stride`.
+FNRNN_INLINE Vec load_quads(const float* from, Index stride) {
+#if defined(FNRNN_AVX2)
+  const __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(from));
+  return _mm256_insertf128_ps(low, _mm_loadu_ps(from + 4 * stride), 1);
+#elif defined(FNRNN_AVX512)
+  __m512 v = _mm512_insertf32x4(_mm512_setzero_ps(), _mm_loadu_ps(from), 0);
+  v = _mm512_insertf32x4(v, _mm_loadu_ps(from + 4 * stride), 1);
+  v = _mm512_insertf32x4(v, _mm_loadu_ps(from + 8 * stride), 2);
+  return _mm512_insertf32x4(v, _mm_loadu_ps(from + 12 * stride), 3);
+#else
+  float lanes[kLanes];
+  for (Index i = 0; i < kLanes; i += 4) std::memcpy(lanes + i, from + i * stride, sizeof(Quad));
+  return load(lanes);
+#endif
+}
+
+// Within each quad, alternates the elements of `a` and `b` from element `kFrom` on.
+template <int kFrom, int... kLane>
+FNRNN_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#define FNRNN_SOURCE (kLane / 4 * 4 + kFrom + kLane % 4 / 2 + kLane % 2 * kLanes)
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, FNRNN_SOURCE...);
+#else
+  return __builtin_shuffle(a, b, Bits{FNRNN_SOURCE...});
+#endif
+#undef FNRNN_SOURCE
+}
+
+// Transposes the 4 x 4 matrix that each quad of the four vectors forms.
+FNRNN_INLINE void transpose_quads(Vec (&v)[4]) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>();
+  FNRNN_UNROLL for (int round = 0; round < 2; ++round) {
+    const Vec a = v[0], b = v[1], c = v[2], d = v[3];
+    v[0] = interleave<0>(a, c, kAll);
+    v[1] = interleave<2>(a, c, kAll);
+    v[2] = interleave<0>(b, d, kAll);
+    v[3] = interleave<2>(b, d, kAll);
+  }
+}
+
+// The sum of each of four vectors.
+FNRNN_INLINE Quad sum_each(Vec (&v)[4]) {
+  transpose_quads(v);
+  const Vec partial = (v[0] + v[1]) + (v[2] + v[3]);
+  Quad total = {};
+  FNRNN_UNROLL for (int i = 0; i < kLanes; i += 4) {
+    total += Quad{partial[i], partial[i + 1], partial[i + 2], partial[i + 3]};
+  }
+  return total;
+}
+
+}  // namespace fnrnn::FNRNN_ISA

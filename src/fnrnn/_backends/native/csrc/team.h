@@ -1,0 +1,72 @@
+// Fork and join on borrowed threads.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "problem.h"
+
+namespace fnrnn {
+
+// Runs a task on another thread, at some time that may be after the call has ended.
+using Schedule = std::function<void(std::function<void()>)>;
+
+// The calling thread, and helpers that spin between tasks for as long as the team lives, because a
+// time step is far shorter than a thread's wake-up.
+//
+// The caller may itself be a worker of the pool, and the pool may be busy. So it runs every task
+// that no helper has taken, and waits only for tasks that are running. Which thread runs a task
+// never changes a result. Every member flushes subnormals, as XLA does.
+class Team {
+ public:
+  Team() = default;  // The calling thread alone.
+  Team(Index size, const Schedule& schedule);
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  ~Team();
+
+  Index size() const { return size_; }
+
+  // Calls `task(i)` for every i below `count`, which is at most `size()`.
+  template <class Task>
+  void run(Index count, const Task& task) {
+    if (count == 1) return task(Index{0});
+    fork(count, &task, [](const void* erased, Index i) { (*static_cast<const Task*>(erased))(i); });
+  }
+
+  // Calls `task(range)` on ranges that cover `total` items, where one item takes about `cost`
+  // multiply-adds. Too little work stays on the calling thread.
+  template <class Task>
+  void split(Index total, Index cost, const Task& task) {
+    Index parts = total * cost / kLeastTaskCost;
+    if (parts > size_) parts = size_;
+    if (parts > total) parts = total;
+    if (parts <= 1) return task(Range{0, total});
+    run(parts, [&task, total, parts](Index i) { task(share(total, i, parts)); });
+  }
+
+  // Handing a task over takes a few cache-line transfers, about as long as this much arithmetic.
+  static constexpr Index kLeastTaskCost = 48 * 1024;
+
+ private:
+  struct Board;
+  void fork(Index count, const void* task, void (*call)(const void*, Index));
+
+  Index size_ = 1;
+  std::shared_ptr<Board> board_;
+};
+
+// While this lives, the thread treats subnormal numbers as zero. Vanishing gradients would
+// otherwise run many times slower.
+class FlushSubnormals {
+ public:
+  FlushSubnormals();
+  FlushSubnormals(const FlushSubnormals&) = delete;
+  FlushSubnormals& operator=(const FlushSubnormals&) = delete;
+  ~FlushSubnormals();
+
+ private:
+  std::uint64_t previous_;
+};
+
+}  // namespace fnrnn

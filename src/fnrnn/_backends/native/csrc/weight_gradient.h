@@ -1,0 +1,61 @@
+// The gradient of `y = x W' + bias` with respect to W and the bias, one block of rows at a time.
+#pragma once
+
+#include "multiply.h"
+#include "plan.h"
+#include "team.h"
+
+namespace fnrnn::FNRNN_ISA {
+
+// So many columns of dy are gathered at once: whole vectors, and whole tiles of rows of dW.
+constexpr int kStrip = kLanes == 16 ? 32 : 24;
+
+struct WeightGradient {
+  float *weight, *bias;  // Either may be null, if nobody wants it.
+  Index outputs, inputs;
+
+  void clear() const {
+    if (weight) std::fill_n(weight, outputs * inputs, 0.0f);
+    if (bias) std::fill_n(bias, outputs, 0.0f);
+  }
+
+  // Adds the gradient from `rows` rows, or with `add` false, starts from it. `packing` has room
+  // for x. The rows of `dy` have room for a last whole vector.
+  void accumulate(InRows dy, InRows x, Index rows, bool add, float* packing, Team& team) const {
+    if (!weight && !bias) return;
+    const Packed packed{packing, rows, inputs};
+    if (weight) {
+      team.split(packed.panels(), panel_cost(8, rows), [&](Range panels) {
+        pack_rows([&](Index k) { return x[k]; }, panels, packed);
+      });
+    }
+    team.split(ceil_div(outputs, kStrip), kStrip * rows * inputs, [&](Range strips) {
+      for (Index s = strips.begin; s < strips.end; ++s) run_strip(dy, packed, s * kStrip, add);
+    });
+  }
+
+ private:
+  void run_strip(InRows dy, const Packed& x, Index first, bool add) const {
+    const Index count = std::min<Index>(outputs - first, kStrip);
+    alignas(64) float strip[kMaxBlockRows * kStrip];
+    Vec totals[kStrip / kLanes] = {};
+    for (Index k = 0; k < x.depth; ++k) {
+      FNRNN_UNROLL for (int v = 0; v < kStrip / kLanes; ++v) {
+        const Vec part = v * kLanes < count ? load(dy[k] + first + v * kLanes) : Vec{};
+        store(strip + k * kStrip + v * kLanes, part);
+        totals[v] += part;
+      }
+    }
+    for (Index j = 0; bias && j < count; j += kLanes) {
+      float* to = bias + first + j;
+      store(to, totals[j / kLanes] + (add ? load(to, count - j) : Vec{}), count - j);
+    }
+    if (!weight) return;
+    const float* columns[kStrip];
+    float* out[kStrip];
+    for (Index j = 0; j < count; ++j) columns[j] = strip + j, out[j] = weight + (first + j) * inputs;
+    multiply<kStrip>(columns, count, x, {0, x.panels()}, {out, add});
+  }
+};
+
+}  // namespace fnrnn::FNRNN_ISA

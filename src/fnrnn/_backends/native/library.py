@@ -1,0 +1,107 @@
+"""Finding and loading the compiled kernel. Through ctypes, so one build serves every Python."""
+
+import ctypes
+import os
+import sys
+import warnings
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+_FILE = "libfnrnn_kernel.so"
+_HANDLERS = ("fnrnn_layer", "fnrnn_gelu")
+_REMEDY = (
+    "install a C++17 compiler (GCC or Clang), then install fnrnn again with pip's "
+    "--force-reinstall --no-deps --no-cache-dir"
+)
+
+
+class KernelInfo(NamedTuple):
+    """The state of the kernel. Without one, `problem` says why and `instruction_set` is None."""
+
+    instruction_set: str | None
+    threads: int
+    path: Path | None
+    problem: str | None
+
+
+class Library(NamedTuple):
+    """A loaded kernel, with the instruction sets that this processor runs, best first."""
+
+    exports: ctypes.CDLL
+    path: Path
+    instruction_sets: tuple[str, ...]
+
+
+@cache
+def load() -> Library | str:
+    """The kernel, with its handlers registered, or why there is none."""
+    if chosen := os.environ.get("FNRNN_KERNEL"):
+        path = Path(chosen).absolute()
+    else:
+        # An editable install keeps the sources and the library in different folders.
+        folders = sys.modules[__name__.rpartition(".")[0]].__path__
+        path = next((p for folder in folders if (p := Path(folder, _FILE)).exists()), None)
+        if path is None:
+            return f"fnrnn was installed without its CPU kernel. To get it, {_REMEDY}"
+    try:
+        exports = ctypes.CDLL(str(path))
+        handlers = {name: getattr(exports, name) for name in _HANDLERS}
+    except (OSError, AttributeError) as error:
+        return f"fnrnn's CPU kernel does not load ({error}). To rebuild it, {_REMEDY}"
+    for name, handler in handlers.items():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    exports.fnrnn_instruction_set.argtypes = [ctypes.c_size_t]
+    exports.fnrnn_instruction_set.restype = ctypes.c_char_p
+    text, fields = ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64)
+    exports.fnrnn_scratch_floats.argtypes = [text, text, fields, ctypes.c_size_t]
+    exports.fnrnn_scratch_floats.restype = ctypes.c_int64
+    names: list[str] = []
+    while name := exports.fnrnn_instruction_set(len(names)):
+        names.append(name.decode())
+    return Library(exports, path, tuple(names))
+
+
+def kernel_info() -> KernelInfo:
+    """What a call that is compiled now would use."""
+    library = load()
+    if isinstance(library, str):
+        return KernelInfo(None, _threads(), None, library)
+    name = os.environ.get("FNRNN_INSTRUCTION_SET") or library.instruction_sets[0]
+    if name not in library.instruction_sets:
+        raise ValueError(
+            f"FNRNN_INSTRUCTION_SET must be one of {', '.join(library.instruction_sets)} "
+            f"on this processor, but is {name!r}."
+        )
+    return KernelInfo(name, _threads(), library.path, None)
+
+
+def scratch_floats(instruction_set: str, cell: str, shape: tuple[int, ...]) -> int:
+    """The size of the scratch buffer that a layer needs."""
+    library = load()
+    assert isinstance(library, Library)
+    fields = (ctypes.c_int64 * len(shape))(*shape)
+    size = library.exports.fnrnn_scratch_floats(
+        instruction_set.encode(), cell.encode(), fields, len(shape)
+    )
+    if size < 0:
+        raise ValueError(f"The problem is too large for any memory: {shape}.")
+    return size
+
+
+@cache
+def warn_if_missing() -> None:
+    """Tell a user who computes on a CPU, once, that the fast path is missing."""
+    library = load()
+    if isinstance(library, str) and jax.default_backend() == "cpu":
+        warnings.warn(f"{library}. Until then the slower XLA path runs.", stacklevel=2)
+
+
+def _threads() -> int:
+    if chosen := os.environ.get("FNRNN_NUM_THREADS"):
+        if not (chosen.isdecimal() and 1 <= int(chosen) <= 4096):
+            raise ValueError(f"FNRNN_NUM_THREADS must be from 1 to 4096, but is {chosen!r}.")
+        return int(chosen)
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

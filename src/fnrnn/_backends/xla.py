@@ -1,42 +1,34 @@
-"""The `xla` back end: a `custom_vjp` whose forward pass is a scan and whose backward is its reverse.
+"""The `xla` back end: a `custom_vjp` whose forward pass is a scan, and its backward the reverse.
 
 Only what depends on the previous step is in the loops. The weight gradients are single products
-after the backward loop, which on a mesh also puts their all-reduce outside it.
+after the backward loop, which on a mesh also puts their all-reduce outside it. `schedule.scan` is
+`lax.scan`, unrolled as the platform likes.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fnrnn._backends.problem import Inputs, Layer, Outputs, saved_names, state_dtype
-from fnrnn._cells.cell import Arrays
+from fnrnn._backends.schedule import Schedule, for_platform
+from fnrnn._backends.steps import (
+    Steps,
+    from_steps,
+    if_valid,
+    pad_steps,
+    restarted,
+    states_before,
+    to_steps,
+)
+from fnrnn._cells.cell import Arrays, Gradients
 from fnrnn._layout import Weights
 from fnrnn._sharding import explicit_sharding
 
 Saved = tuple[Array | None, ...]
-
-
-class Schedule(NamedTuple):
-    """How a platform likes its loops. `hoist` takes the input's product out of the forward one."""
-
-    unroll: int
-    hoist: bool
-
-
-CPU = Schedule(unroll=1, hoist=False)
-ACCELERATOR = Schedule(unroll=8, hoist=True)
-
-
-class _Steps(NamedTuple):
-    """One direction's sequences, with time first and in the order that the direction visits it."""
-
-    x: Array
-    valid: Array | None
-    restart: Array | None
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -60,88 +52,90 @@ run.defvjp(_run_forward, _run_backward)
 def forward(layer: Layer, inputs: Inputs, save: bool) -> tuple[Outputs, Saved]:
     """The outputs, and with `save` what `backward` needs."""
     directions = [
-        (_steps(layer, inputs, d), inputs.states[d], inputs.weights[d])
+        (to_steps(layer, inputs, d), (inputs.weights[d], inputs.states[d]))
         for d in range(len(layer.reverse))
     ]
-    results = _together(layer, partial(_scan_forward, layer, save), directions)
-    ys, states, saved = zip(*results, strict=True)
-    y = jnp.concatenate([_from_steps(layer, d, y) for d, y in enumerate(ys)], axis=-1)
-    return Outputs(y, states), tuple(_from_steps(layer, d, s) for d, s in enumerate(saved))
+    sequences, states = _together(layer, partial(_scan_forward, layer, save), directions)
+    ys, saved = zip(*sequences, strict=True)
+    return Outputs(jnp.concatenate(ys, axis=-1), states), saved
 
 
 def backward(layer: Layer, inputs: Inputs, y: Array, saved: Saved, d_out: Outputs) -> Inputs:
     """The gradients of the inputs. The compiler drops the products of those that go unused."""
     count = len(layer.reverse)
-    ys, dys = jnp.split(y, count, axis=-1), jnp.split(d_out.y, count, axis=-1)
+    kept = zip(jnp.split(y, count, axis=-1), saved, jnp.split(d_out.y, count, axis=-1), strict=True)
     directions = [
-        (
-            _steps(layer, inputs, d),
-            inputs.states[d],
-            inputs.weights[d],
-            _to_steps(layer, d, (ys[d], saved[d], dys[d])),
-            d_out.states[d],
-        )
-        for d in range(count)
+        (to_steps(layer, inputs, d, own), (inputs.weights[d], inputs.states[d], d_out.states[d]))
+        for d, own in enumerate(kept)
     ]
-    results = _together(layer, partial(_scan_backward, layer), directions)
-    dxs, d_states, d_weights = zip(*results, strict=True)
-    first, *others = (_from_steps(layer, d, dx) for d, dx in enumerate(dxs))
-    return Inputs(sum(others, first).astype(inputs.x.dtype), d_states, d_weights)
+    (dx, *others), gradients = _together(layer, partial(_scan_backward, layer), directions)
+    d_states, d_weights = zip(*gradients, strict=True)
+    return Inputs(sum(others, dx).astype(inputs.x.dtype), d_states, d_weights)
 
 
 def _scan_forward(
-    layer: Layer, save: bool, schedule: Schedule, steps: _Steps, initial: Arrays, w: Weights
-) -> tuple[Array, Arrays, Array | None]:
+    layer: Layer, save: bool, schedule: Schedule, steps: Steps, w: Weights, initial: Arrays
+) -> tuple[tuple[Array, Array | None], Arrays]:
     cell, linear = layer.cell, partial(_linear, layer)
-    names = saved_names(cell, w) if save else ()
+    names, dtype = saved_names(cell, w) if save else (), w.weight_hh.dtype
 
-    def step(state: Arrays, now: _Steps) -> tuple[Arrays, tuple[Array, Array | None]]:
-        before = _select(now.restart, _zeros(state), state)
+    def step(state: Arrays, now: Steps) -> tuple[Arrays, tuple[Array, Array | None]]:
+        h, state = schedule.operand((restarted(now.restart, state[0]),), dtype, state)
         a = now.x if schedule.hoist else linear(now.x, w.weight_ih, w.bias_ih)
-        u = linear(before[0], w.weight_hh, w.bias_hh)
+        u = linear(h, w.weight_hh, w.bias_hh)
+        before = restarted(now.restart, state)
         values = cell.step(_split(a, cell.gates), _split(u, cell.gates), before, layer.clip)
         h, *rest = (values[name] for name in cell.states)
         if w.weight_hr is not None:
+            h, rest = schedule.operand((h,), dtype, tuple(rest))
             h = linear(h, w.weight_hr)
         saved = jnp.concatenate([values[name] for name in names], axis=-1) if names else None
-        return _if_valid(now.valid, (h, *rest), state), _if_valid(now.valid, (h, saved))
+        return if_valid(now.valid, (h, *rest), state), if_valid(now.valid, (h, saved))
 
     if schedule.hoist:
         steps = steps._replace(x=linear(steps.x, w.weight_ih, w.bias_ih))
-    final, (y, saved) = lax.scan(step, initial, steps, unroll=schedule.unroll)
-    return y, final, saved
+    final, (y, saved) = schedule.scan(step, initial, steps)
+    return (y, saved), final
 
 
 def _scan_backward(
-    layer: Layer,
-    schedule: Schedule,
-    steps: _Steps,
-    initial: Arrays,
-    w: Weights,
-    sequences: tuple[Array, Array | None, Array],
-    d_final: Arrays,
-) -> tuple[Array, Arrays, Weights]:
+    layer: Layer, schedule: Schedule, steps: Steps, w: Weights, initial: Arrays, d_final: Arrays
+) -> tuple[Array, tuple[Arrays, Weights]]:
     cell, linear, outer = layer.cell, partial(_linear, layer), partial(_outer, layer)
-    y, saved, dy = sequences
-    names = saved_names(cell, w)
-    values = {"h": y} | dict(zip(names, _split(saved, names) if names else (), strict=True))
-    after = (y, *(values[name] for name in cell.states[1:]))
-    before = _states_before(steps, initial, after)
+    names, dtype = saved_names(cell, w), w.weight_hh.dtype
 
-    def step(d_state: Arrays, now: Any) -> tuple[Arrays, tuple[Array, Array | None, Array | None]]:
-        valid, restart, values, before, dy = now
-        dh = d_state[0] + dy
-        d_after = (dh if w.weight_hr is None else linear(dh, w.weight_hr.T), *d_state[1:])
-        das, dus, (dh_direct, *d_rest) = cell.derivative(values, before, d_after, layer.clip)
-        da, du = jnp.concatenate(das, axis=-1), jnp.concatenate(dus, axis=-1)
-        d_before = (dh_direct + linear(du, w.weight_hh.T), *d_rest)
-        d_before = _select(restart, _zeros(d_before), d_before)
-        stacked = (da, None if dus is das else du, None if w.weight_hr is None else dh)
-        return _if_valid(valid, d_before, d_state), _if_valid(valid, stacked)
+    def named(y: Array, saved: Array | None) -> dict[str, Array]:
+        return {"h": y} | dict(zip(names, _split(saved, names) if names else (), strict=True))
 
-    scanned = (steps.valid, steps.restart, values, before, dy)
-    d_initial, (da, du, dh) = lax.scan(step, d_final, scanned, reverse=True, unroll=schedule.unroll)
-    du = da if du is None else du
+    def step(d_state: Arrays, now: Any) -> tuple[Arrays, tuple[Array, Arrays, Array | None]]:
+        valid, restart, (y, saved, dy), before = now
+        d_state = (d_state[0] + if_valid(valid, dy), *d_state[1:])
+        d_unprojected = None if w.weight_hr is None else linear(d_state[0], w.weight_hr.T)
+
+        def derivative(dh: Array, *d_rest: Array) -> Gradients:
+            d_after = (dh if d_unprojected is None else d_unprojected, *d_rest)
+            return cell.derivative(named(y, saved), before, d_after, layer.clip)
+
+        das, dus, direct = derivative(*d_state)
+        du, d_state = schedule.operand(if_valid(valid, dus), dtype, d_state)
+        if schedule.fuse:
+            # The next kernel works out the rest again, from the state that this one writes.
+            das, dus, direct = derivative(*d_state)
+        d_before = restarted(restart, (direct[0] + linear(du, w.weight_hh.T), *direct[1:]))
+        # A gate that only adds `a` to `u` has one gradient for both, which is stacked once.
+        own = tuple(None if a is u else a.astype(dtype) for a, u in zip(das, dus, strict=True))
+        dh = None if w.weight_hr is None else d_state[0]
+        return if_valid(valid, d_before, d_state), (du, *if_valid(valid, (own, dh)))
+
+    y, saved, _ = steps.kept
+    values = named(y, saved)
+    before = states_before(steps, initial, (y, *(values[name] for name in cell.states[1:])))
+    scanned = (steps.valid, steps.restart, steps.kept, before)
+    d_initial, (du, own, dh) = schedule.scan(step, d_final, scanned, reverse=True)
+    da = du
+    for index, gate in enumerate(own):
+        if gate is not None:
+            da = lax.dynamic_update_slice_in_dim(da, gate, index * gate.shape[-1], da.ndim - 1)
     d_weights = Weights(
         outer(da, steps.x, w.weight_ih),
         outer(du, before[0], w.weight_hh),
@@ -149,54 +143,40 @@ def _scan_backward(
         _total(du, w.bias_hh),
         None if w.weight_hr is None else outer(dh, values["h"], w.weight_hr),
     )
-    return linear(da, w.weight_ih.T), d_initial, d_weights
+    return linear(da, w.weight_ih.T), (d_initial, d_weights)
 
 
-def _states_before(steps: _Steps, initial: Arrays, after: Arrays) -> Arrays:
-    """The state that each step started from, given the state that each one ended with."""
-    first = tuple(part[None] for part in initial)
-    before = tuple(jnp.concatenate([f, a[:-1]]) for f, a in zip(first, after, strict=True))
-    if steps.valid is not None:
-        # In reverse, padding comes first, and the initial state waits for the first real step.
-        continues = jnp.concatenate([steps.valid[:1], steps.valid[:-1]])
-        before = _if_valid(steps.valid, _select(continues, first, before, invert=True))
-    return _select(steps.restart, _zeros(before), before)
+def _together(
+    layer: Layer, scan: Callable[..., Any], directions: list[tuple[Steps, Any]]
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Run `scan` on each direction's steps and other arguments. Two directions share one loop.
 
+    `scan` returns sequences and other results, and so does this, with one of each per direction.
+    """
 
-def _together(layer: Layer, scan: Callable[..., Any], directions: list[Any]) -> list[Any]:
-    """Run `scan` on each direction's arguments. Two directions share one loop."""
-
-    def scheduled(*arguments: Any) -> Any:
-        on_cpu, elsewhere = partial(scan, CPU), partial(scan, ACCELERATOR)
-        return lax.platform_dependent(*arguments, cpu=on_cpu, default=elsewhere)
+    def scheduled(schedule: Schedule, steps: Steps, others: Any) -> Any:
+        length = len(steps.x)
+        schedule = schedule.fitted(length)
+        sequences, rest = scan(schedule, pad_steps(steps, -length % schedule.unroll), *others)
+        return jax.tree.map(lambda a: lax.slice_in_dim(a, 0, length), sequences), rest
 
     with jax.named_scope("+".join("reverse" if r else "forward" for r in layer.reverse)):
         if len(directions) == 1:
-            return [scheduled(*directions[0])]
-        results = jax.vmap(scheduled)(*jax.tree.map(lambda *a: jnp.stack(a), *directions))
-    return [jax.tree.map(lambda a, d=d: a[d], results) for d in range(len(directions))]
+            results = [for_platform(scheduled, *directions[0])]
+        else:
+            # Sequences keep time first, as the scan wants it.
+            steps, others = zip(*directions, strict=True)
+            sequences, rest = jax.vmap(partial(for_platform, scheduled), (1, 0), (1, 0))(
+                jax.tree.map(lambda *a: jnp.stack(a, 1), *steps),
+                jax.tree.map(lambda *a: jnp.stack(a), *others),
+            )
+            results = [(_take(sequences, d, 1), _take(rest, d, 0)) for d in range(len(directions))]
+    sequences, rest = zip(*results, strict=True)
+    return tuple(from_steps(layer, d, own) for d, own in enumerate(sequences)), rest
 
 
-def _steps(layer: Layer, inputs: Inputs, direction: int) -> _Steps:
-    valid = None
-    if inputs.lengths is not None:
-        lengths = jnp.expand_dims(inputs.lengths, layer.time_axis)
-        time = lax.broadcasted_iota(jnp.int32, inputs.x.shape[:-1], layer.time_axis)
-        valid = time < lengths
-    restart = None if inputs.restarts is None else inputs.restarts[direction]
-    return _to_steps(layer, direction, _Steps(_if_valid(valid, inputs.x), valid, restart))
-
-
-def _to_steps(layer: Layer, direction: int, sequences: Any) -> Any:
-    moved = jax.tree.map(lambda a: jnp.moveaxis(a, layer.time_axis, 0), sequences)
-    return jax.tree.map(lambda a: jnp.flip(a, 0), moved) if layer.reverse[direction] else moved
-
-
-def _from_steps(layer: Layer, direction: int, sequence: Any) -> Any:
-    if sequence is None:
-        return None
-    ordered = jnp.flip(sequence, 0) if layer.reverse[direction] else sequence
-    return jnp.moveaxis(ordered, 0, layer.time_axis)
+def _take(arrays: Any, index: int, axis: int) -> Any:
+    return jax.tree.map(lambda a: lax.index_in_dim(a, index, axis, keepdims=False), arrays)
 
 
 def _linear(layer: Layer, x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -221,27 +201,11 @@ def _outer(layer: Layer, dy: Array, x: Array, weight: Array) -> Array:
 
 
 def _total(dy: Array, bias: Array | None) -> Array | None:
-    return None if bias is None else dy.sum(tuple(range(dy.ndim - 1))).astype(bias.dtype)
+    """The gradient of `bias`."""
+    if bias is None:
+        return None
+    return dy.sum(tuple(range(dy.ndim - 1)), state_dtype(bias.dtype)).astype(bias.dtype)
 
 
 def _split(joined: Any, names: tuple[str, ...]) -> Arrays:
     return tuple(jnp.split(joined, len(names), axis=-1))
-
-
-def _zeros(arrays: Any) -> Any:
-    return jax.tree.map(jnp.zeros_like, arrays)
-
-
-def _select(mask: Array | None, chosen: Any, otherwise: Any, invert: bool = False) -> Any:
-    """`where` over the feature axis of each array. No mask is false everywhere."""
-    if mask is None:
-        return otherwise
-    mask = (~mask if invert else mask)[..., None]
-    return jax.tree.map(lambda a, b: jnp.where(mask, a, b), chosen, otherwise)
-
-
-def _if_valid(valid: Array | None, real: Any, padding: Any = None) -> Any:
-    """`real` in real steps and `padding` (zeros by default) in padded ones."""
-    if valid is None:
-        return real
-    return _select(valid, real, _zeros(real) if padding is None else padding)

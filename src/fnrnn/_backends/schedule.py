@@ -1,0 +1,113 @@
+"""How the `xla` back end arranges its loops on each platform. No schedule changes the equations.
+
+On a GPU a step costs what its kernel launches cost, and the floor is two: a product, and one
+kernel for everything between two products. `python -m benchmarks.gpu.count` shows the effect of
+a change here, without a GPU.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from fnrnn._cells.cell import Arrays
+
+
+class Schedule(NamedTuple):
+    """How a platform likes its loops.
+
+    Attributes:
+        unroll: The most steps in one trip of a loop.
+        hoist: Take the input's product out of the forward loop.
+        fuse: Steer the compiler to one elementwise kernel a step, which all steps share.
+    """
+
+    unroll: int
+    hoist: bool
+    fuse: bool
+
+    def fitted(self, length: int) -> "Schedule":
+        """This schedule, with the `unroll` that takes `length` steps in the fewest launches.
+
+        The caller fills the last trip with padding. Running a remainder outside the loop would
+        compile the step up to twice as often.
+        """
+
+        def launches(size: int) -> int:
+            # Two a step, three a trip to stack and count, and one more to mask any padding.
+            return -(-length // size) * (2 * size + 3 + (length % size != 0))
+
+        return self._replace(unroll=min(range(1, self.unroll + 1), key=launches))
+
+    def scan(self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+        """`lax.scan` over whole trips of `unroll` steps.
+
+        `lax.scan` gives each step of a trip its offset as a constant, so each gets a kernel of
+        its own. With `fuse` the offsets are data, which halves the time to compile.
+        """
+        size = self.unroll
+        if not self.fuse or size == 1:
+            return lax.scan(step, carry, xs, reverse=reverse, unroll=size)
+        offsets = lax.optimization_barrier(list(np.arange(size, dtype=np.uint32)))
+
+        @jax.jit
+        def step_at(carry: Any, block: Any, offset: Array) -> Any:
+            pick = partial(lax.dynamic_index_in_dim, index=offset, keepdims=False)
+            return step(carry, jax.tree.map(pick, block))
+
+        def trip(carry: Any, block: Any) -> Any:
+            ys = [None] * size
+            for index in reversed(range(size)) if reverse else range(size):
+                carry, ys[index] = step_at(carry, block, offsets[index])
+            return carry, jax.tree.map(lambda *a: jnp.stack(a), *ys)
+
+        blocks = jax.tree.map(lambda a: a.reshape(len(a) // size, size, *a.shape[1:]), xs)
+        carry, ys = lax.scan(trip, carry, blocks, reverse=reverse)
+        return carry, jax.tree.map(lambda a: lax.collapse(a, 0, 2), ys)
+
+    def operand(self, parts: Arrays, dtype: DTypeLike, state: Arrays) -> tuple[Array, Arrays]:
+        """`parts` side by side in `dtype`, ready for a step's product, and `state` unchanged.
+
+        With `fuse`, one kernel writes them all. Left alone, XLA gives the state a kernel of its
+        own, or recomputes it from the top of the trip in every step. A barrier makes it write
+        each array. It writes arrays together only if they have one shape and none is a
+        concatenation, so the parts are padded and summed, and the state is padded to match.
+        """
+        if not self.fuse:
+            return lax.concatenate(parts, parts[0].ndim - 1).astype(dtype), state
+        size = parts[0].shape[-1]
+        width = size * len(parts)
+        first, *others = (_widen(part, index * size, width) for index, part in enumerate(parts))
+        joined = sum(others, first).astype(dtype)
+        # A projected state has a width of its own, and comes from a product, not from this kernel.
+        riders = [
+            _widen(s, 0, width) if s.shape[-1] == size and s is not joined else None for s in state
+        ]
+        written, riders = lax.optimization_barrier((joined, riders))
+        return written, tuple(
+            written if s is joined else s if rider is None else rider[..., :size]
+            for s, rider in zip(state, riders, strict=True)
+        )
+
+
+CPU = Schedule(unroll=1, hoist=False, fuse=False)
+ACCELERATOR = Schedule(unroll=16, hoist=True, fuse=True)
+
+
+def for_platform(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(schedule, *arguments)`, for the platform that the program is lowered for."""
+    on_cpu, elsewhere = partial(function, CPU), partial(function, ACCELERATOR)
+    return lax.platform_dependent(*arguments, cpu=on_cpu, default=elsewhere)
+
+
+def _widen(array: Array, start: int, width: int) -> Array:
+    """`array` at `start` in a feature axis of `width` zeros."""
+    if array.shape[-1] == width:
+        return array
+    features = (start, width - start - array.shape[-1], 0)
+    return lax.pad(array, np.zeros((), array.dtype), [(0, 0, 0)] * (array.ndim - 1) + [features])

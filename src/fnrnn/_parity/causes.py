@@ -42,7 +42,8 @@ def in_settings(meeting: Meeting) -> Iterator[str]:
     elif kind and find_kind(ours):
         for key, value in arguments_of(theirs, kind).items():
             if key not in _JUDGED_ELSEWHERE and value != getattr(ours, key):
-                yield f"{title} has {key}={value!r} in PyTorch, but {getattr(ours, key)!r} in the port."
+                ported = getattr(ours, key)
+                yield f"{title} has {key}={value!r} in PyTorch, but {ported!r} in the port."
         if getattr(ours, "cell_clip", None) is not None:
             yield f"{title} has cell_clip={ours.cell_clip} in the port. PyTorch does not clip."
         if hasattr(ours, "batch_first"):
@@ -143,7 +144,7 @@ def _in_sequence_layout(meeting: Meeting) -> Iterator[str]:
         packs = "lengths" in meeting.exact.kwargs or any(map(is_packed, arguments))
         masks = given["lengths"] is not None or is_packed(given["input"])
         if packs and not masks:
-            yield f"PyTorch packs the input of {title}, but the port runs it over the padding. Pass lengths=."
+            yield f"PyTorch packs the input of {title}, but the port does not give it lengths."
         elif masks and not packs:
             yield f"PyTorch runs {title} over the padding, but the port gives it lengths."
 

@@ -1,5 +1,6 @@
 """`check_parity`: its arguments, and the conditions under which both models run."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -72,7 +73,7 @@ def check_parity(
         is_double = _coarsest(theirs | ours) == np.float64
         # A GPU's default for float32 products is TF32, which would be blamed on the port.
         with (
-            jax.enable_x64(is_double or jax.enable_x64.value),
+            jax.enable_x64(True) if is_double else nullcontext(),
             jax.default_matmul_precision("highest"),
         ):
             port = from_torch(module) if against is None else against

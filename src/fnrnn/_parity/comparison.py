@@ -27,7 +27,7 @@ _NUDGE_SEEDS = (1, 2)
 
 
 class Comparison:
-    """Compares the two sides in `dtype`. With `recast`, PyTorch's own dtypes are finer than that."""
+    """Compares the two sides in `dtype`. With `recast`, PyTorch has to be cast down to it."""
 
     def __init__(self, theirs: TorchSide, ours: FlaxSide, dtype: np.dtype, recast: bool) -> None:
         self.theirs, self.ours, self.dtype = theirs, ours, dtype

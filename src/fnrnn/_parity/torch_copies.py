@@ -15,10 +15,16 @@ _CASTS = (torch.Tensor.float, torch.Tensor.double, torch.Tensor.half, torch.Tens
 
 
 def duplicate(module: Any) -> Any:
-    """A deep copy. `deepcopy` alone refuses computed tensors, such as a pruned weight."""
+    """A deep copy in which every parameter gets a fresh gradient."""
+    # `deepcopy` alone refuses computed tensors, such as a pruned weight.
     held = arrays_in([vars(submodule) for submodule in module.modules()]).values()
     computed = [t for t in held if isinstance(t, torch.Tensor) and not t.is_leaf]
-    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
+    with torch.no_grad():  # or TorchScript's copies would pass their gradients to the original
+        module = copy.deepcopy(module, {id(tensor): tensor.clone() for tensor in computed})
+    for parameter in module.parameters():
+        parameter.grad = None
+        parameter.requires_grad_(parameter.is_floating_point())
+    return module
 
 
 def plain_copy(module: Any) -> Any:
@@ -40,9 +46,6 @@ def plain_copy(module: Any) -> Any:
             del submodule.parametrizations
             for name, weight in weights.items():
                 setattr(submodule, name, torch.nn.Parameter(weight.detach().clone()))
-    for parameter in module.parameters():
-        parameter.grad = None
-        parameter.requires_grad_(parameter.is_floating_point())
     return module
 
 

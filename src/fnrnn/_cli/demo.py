@@ -1,0 +1,99 @@
+"""`fnrnn demo [FILE]`."""
+
+import argparse
+
+import jax
+import numpy as np
+from flax import nnx
+from rich.console import Console
+from rich.panel import Panel
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
+
+from fnrnn import _checks, _demo, _recurrence
+from fnrnn._backends import IMPLEMENTATIONS
+from fnrnn._backends.native import kernel_info
+from fnrnn._cli.info import print_facts
+from fnrnn._cli.notices import printable, warnings_as_notices
+
+_PROMPT_BYTES, _SAMPLE_BYTES = 64, 400
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", nargs="?", help="any text, read as bytes (default: Python's documentation)"
+    )
+    parser.add_argument("--steps", type=int, help="training steps (default: by the text's size)")
+    parser.add_argument("--implementation", choices=IMPLEMENTATIONS, default="auto")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.steps is not None:
+        _checks.integer("--steps", args.steps)
+    corpus, console = _demo.read_corpus(args.file), Console()
+    with warnings_as_notices("demo"):
+        implementation = _describe_implementation(args.implementation)
+        model = _demo.LanguageModel(implementation=args.implementation, rngs=nnx.Rngs(0))
+        print_facts(console, {"text": _describe_text(corpus), "model": _describe_model(model)})
+        speed = _train(
+            console, model, corpus, args.steps or _demo.default_steps(corpus.training.size)
+        )
+        bits = _demo.bits_per_byte(model, corpus.held_out, corpus.scored)
+        baseline = corpus.unigram_bits_per_byte()
+        results = {
+            "implementation": implementation,
+            "speed": f"{speed:,.0f} tokens per second",
+            "held-out": f"{bits:.2f} bits per byte (unigram baseline: {baseline:.2f})",
+        }
+        print_facts(console, results)
+        console.print(_sample(model, corpus))
+    return 0
+
+
+def _train(console: Console, model: _demo.LanguageModel, corpus: _demo.Corpus, steps: int) -> float:
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
+    with Progress(*columns, console=console, refresh_per_second=4) as progress:
+        task = progress.add_task("compiling", total=steps)
+
+        def report(done: int, bits: float) -> None:
+            progress.update(task, completed=done, description=f"training loss {bits:.2f}")
+
+        return _demo.train(model, corpus.training, steps, report)
+
+
+def _describe_implementation(requested: str) -> str:
+    name, platform = (
+        _recurrence.choose(requested, "gru", np.dtype(np.float32)),
+        jax.default_backend(),
+    )
+    if name == "native" and platform == "cpu":
+        kernel = kernel_info()
+        return f"native ({kernel.instruction_set}, threads: {kernel.threads})"
+    # Off the CPU, `auto` lowers to the scan even where there is a kernel.
+    return f"{'xla' if requested == 'auto' else name} on {platform}"
+
+
+def _describe_text(corpus: _demo.Corpus) -> str:
+    name = f"the start of {corpus.name}" if corpus.truncated else corpus.name
+    text = f"{name}: {corpus.training.size:,} bytes to train on, {corpus.held_out.size:,} held out"
+    if repeated := np.count_nonzero(~corpus.scored[:, 1:]):
+        text += f", of which {repeated:,} repeat a training passage and are not scored"
+    return text
+
+
+def _describe_model(model: _demo.LanguageModel) -> str:
+    count = sum(array.size for array in jax.tree.leaves(nnx.state(model, nnx.Param)))
+    layers = f"{model.gru.num_layers} GRU layers of {model.gru.hidden_size}"
+    return f"embedding, {layers}, GELU head: {count:,} parameters"
+
+
+def _sample(model: _demo.LanguageModel, corpus: _demo.Corpus) -> Panel:
+    def shown(data: bytes) -> str:
+        lines = data.decode(corpus.encoding, "replace").replace("\r\n", "\n").expandtabs(4)
+        return "\n".join(map(printable, lines.replace("\r", "\n").split("\n")))
+
+    prompt = corpus.held_out[0, :_PROMPT_BYTES].tobytes()
+    generated = _demo.sample(model, prompt, _SAMPLE_BYTES, jax.random.key(0))
+    text = Text.assemble((shown(prompt), "dim"), shown(generated))
+    title = f"sample, continuing {_PROMPT_BYTES} held-out bytes"
+    return Panel(text, title=title, title_align="left", expand=False)

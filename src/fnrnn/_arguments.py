@@ -1,7 +1,7 @@
 """Checking the arguments of a recurrent call, and putting them in the form that the stack takes."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache
 from typing import Any
 
 import jax
@@ -65,32 +65,13 @@ def prepare(
     )
 
 
-def cast(dtype: Any, input: Any, params: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A module's input, packed or not, and its parameters, in `dtype` unless that is None."""
-    if dtype is None:
-        return input, params
-    dtype = _checks.float_dtype("dtype", dtype)
-    packed = _packing.is_packed(input)
-    x = _checks.float_array("input", input.data if packed else input)
-    x = x.astype(dtype) if x.dtype != dtype else x
-    if any(value.dtype != dtype for value in params.values()):
-        params = dict(zip(params, _cast_all(list(params.values()), dtype), strict=True))
-    return _packing.PackedSequence(x, *input[1:]) if packed else x, params
-
-
-@partial(jax.jit, static_argnums=1)
-def _cast_all(arrays: list[jax.Array], dtype: np.dtype) -> list[jax.Array]:
-    return [array.astype(dtype) for array in arrays]
-
-
 def check_precision(precision: Any) -> PrecisionLike:
     """`precision`, hashable, if `jnp.matmul` takes it."""
     if precision is None:
         return None
     precision = tuple(precision) if isinstance(precision, list) else precision
-    matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
     try:
-        _MATMUL.eval_shape(matrix, matrix, precision=precision)
+        _try_matmul(precision)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"precision must be a value that jnp.matmul takes, such as 'highest', "
@@ -99,7 +80,10 @@ def check_precision(precision: Any) -> PrecisionLike:
     return precision
 
 
-_MATMUL = jax.jit(jnp.matmul, static_argnames="precision")
+@cache
+def _try_matmul(precision: Any) -> None:
+    matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+    jax.eval_shape(lambda a, b: jnp.matmul(a, b, precision=precision), matrix, matrix)
 
 
 def check_checkpoint_every(steps: Any) -> int | None:

@@ -1,6 +1,6 @@
 """The four single-step functions. Each is a call of the stack with one layer and one step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,18 +20,14 @@ def apply_cell(
     mode: str,
     input: Any,
     hx: Any,
-    w_ih: Any,
-    w_hh: Any,
-    b_ih: Any = None,
-    b_hh: Any = None,
+    params: Mapping[str, Any],
     *,
     precision: PrecisionLike = None,
     implementation: str = "auto",
     cell_clip: CellClip = None,
 ) -> Any:
     """Check the arguments and take one step. The cell functions and modules all end here."""
-    given = _layout.Weights(w_ih, w_hh, b_ih, b_hh)._asdict().items()
-    params = {kind: _checks.float_array(kind, value) for kind, value in given if value is not None}
+    params = {kind: _checks.float_array(kind, value) for kind, value in params.items()}
     shapes = {kind: value.shape for kind, value in params.items()}
     layout = _layout.infer(shapes, mode, single_step=True)
     x = _checks.float_array("input", input)
@@ -59,6 +55,11 @@ def apply_cell(
     return state if len(state) > 1 else state[0]
 
 
+def _apply_listed(mode: str, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any, **arguments: Any) -> Any:
+    given = _layout.Weights(w_ih, w_hh, b_ih, b_hh)._asdict()
+    return apply_cell(mode, params={k: v for k, v in given.items() if v is not None}, **arguments)
+
+
 @partial(jax.jit, static_argnums=0)
 def _step(config: _stack.Config, x: Array, hx: Arrays | None, params: dict[str, Array]) -> Arrays:
     x, hx = jax.tree.map(lambda array: array[None], (x, hx))
@@ -82,7 +83,7 @@ def rnn_tanh_cell(
     `input` is (B, I) or (I,), and `hx` is (B, H) or (H,). None is zeros. The keywords are
     those of `rnn_tanh`: forward mode (`jax.jvp`) needs `implementation="reference"`.
     """
-    return apply_cell("rnn_tanh", **locals())
+    return _apply_listed("rnn_tanh", **locals())
 
 
 def rnn_relu_cell(
@@ -101,7 +102,7 @@ def rnn_relu_cell(
     `input` is (B, I) or (I,), and `hx` is (B, H) or (H,). None is zeros. The keywords are
     those of `rnn_relu`: forward mode (`jax.jvp`) needs `implementation="reference"`.
     """
-    return apply_cell("rnn_relu", **locals())
+    return _apply_listed("rnn_relu", **locals())
 
 
 def gru_cell(
@@ -120,7 +121,7 @@ def gru_cell(
     `input` is (B, I) or (I,), and `hx` is (B, H) or (H,). None is zeros. The keywords are
     those of `gru`: forward mode (`jax.jvp`) needs `implementation="reference"`.
     """
-    return apply_cell("gru", **locals())
+    return _apply_listed("gru", **locals())
 
 
 def lstm_cell(
@@ -137,7 +138,7 @@ def lstm_cell(
 ) -> tuple[Array, Array]:
     """One step of `lstm`, as `torch.lstm_cell` computes it. Returns the new state.
 
-    `input` is (B, I) or (I,), and `hx` is `(h, c)`, each (B, H) or (H,). None is zeros. The keywords are
-    those of `lstm`: forward mode (`jax.jvp`) needs `implementation="reference"`.
+    `input` is (B, I) or (I,), and `hx` is `(h, c)`, each (B, H) or (H,). None is zeros.
+    The keywords are those of `lstm`: `jax.jvp` needs `implementation="reference"`.
     """
-    return apply_cell("lstm", **locals())
+    return _apply_listed("lstm", **locals())

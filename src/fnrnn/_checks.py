@@ -36,10 +36,17 @@ def array(name: str, value: Any) -> AnyArray:
 
 def float_dtype(name: str, dtype: Any) -> np.dtype:
     """`dtype`, which must be one that we compute in."""
-    dtype = jnp.dtype(dtype)
-    if dtype not in _FLOATS:
-        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, but got {dtype}.")
-    return dtype
+    try:
+        known = None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        known = None
+    if known is None or known not in _FLOATS:
+        hint = " Use JAX's, such as jnp.float32." if str(dtype).startswith("torch.") else ""
+        raise TypeError(
+            f"{name} must be float32, bfloat16, float16 or float64, "
+            f"but got {dtype if known is None else known}.{hint}"
+        )
+    return known
 
 
 def float_array(name: str, value: Any) -> AnyArray:
@@ -75,7 +82,7 @@ def concrete(value: AnyArray) -> np.ndarray | None:
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     """`value` as a Python integer of at least `minimum`. NumPy's integers count."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, but got {value!r} ({type(value).__name__}).")
+        raise TypeError(f"{name} must be an int, but got {_describe(value)}.")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
     return int(value)
@@ -84,8 +91,7 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
 def flag(name: str, value: Any) -> bool:
     """`value` as a Python bool."""
     if not isinstance(value, bool | np.bool_):
-        hint = " Under jit, make it a static argument." if isinstance(value, Tracer) else ""
-        raise TypeError(f"{name} must be a bool, but got {value!r} ({type(value).__name__}).{hint}")
+        raise TypeError(f"{name} must be a bool, but got {_describe(value)}.")
     return bool(value)
 
 
@@ -109,8 +115,7 @@ def random_key(name: str, value: Any) -> jax.Array:
 def probability(name: str, value: Any) -> float:
     """`value` as a Python float from 0 to 1."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        hint = " Under jit, make it a static argument." if isinstance(value, Tracer) else ""
-        raise ValueError(f"{name} must be a number from 0 to 1, but got {value!r}.{hint}")
+        raise ValueError(f"{name} must be a number from 0 to 1, but got {_describe(value)}.")
     return float(value)
 
 
@@ -124,8 +129,15 @@ def clip_bounds(value: Any) -> tuple[float, float] | None:
     if is_pair and value[0] < value[1]:
         return float(value[0]), float(value[1])
     raise ValueError(
-        f"cell_clip must be a positive number, or (low, high) with low < high, but got {value!r}."
+        "cell_clip must be a positive number, or (low, high) with low < high, "
+        f"but got {_describe(value)}."
     )
+
+
+def _describe(value: Any) -> str:
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+        return "a traced value. Under jit, make it a static argument"
+    return f"{value!r} ({type(value).__name__})"
 
 
 def _is_number(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -73,12 +74,7 @@ class Layout:
 
     def shapes(self) -> dict[str, Shape]:
         """The shape of every parameter, by name, in PyTorch's order."""
-        return {
-            self.name(kind, layer, reverse): shape
-            for layer in range(self.num_layers)
-            for reverse in self.directions
-            for kind, shape in self.layer_shapes(layer).items()
-        }
+        return dict(_shapes(self))
 
     def weights(self, params: Mapping[str, Any], layer: int) -> tuple[Weights, ...]:
         """The parameters of each direction of `layer`."""
@@ -98,6 +94,17 @@ class Layout:
             for name, shape in expected.items()
             if name in shapes and tuple(shapes[name]) != shape
         ]
+
+
+# Every eager call asks for the same few layouts, so `_shapes` and `_infer` remember them.
+@lru_cache(maxsize=256)
+def _shapes(layout: Layout) -> dict[str, Shape]:
+    return {
+        layout.name(kind, layer, reverse): shape
+        for layer in range(layout.num_layers)
+        for reverse in layout.directions
+        for kind, shape in layout.layer_shapes(layer).items()
+    }
 
 
 def from_sizes(
@@ -141,6 +148,12 @@ def infer(
     With no `mode`, it is the first cell with the right number of gates, so `rnn_tanh` stands for
     both plain RNNs. Raises `ShapeError` unless the parameters fit together exactly.
     """
+    return _infer(tuple((name, tuple(shape)) for name, shape in shapes.items()), mode, single_step)
+
+
+@lru_cache(maxsize=256)
+def _infer(items: tuple[tuple[str, Shape], ...], mode: str | None, single_step: bool) -> Layout:
+    shapes = dict(items)
     first = {kind: kind if single_step else _name(kind, 0, False) for kind in Weights._fields}
     matrices = [first["weight_ih"], first["weight_hh"]]
     projected = first["weight_hr"] in shapes and (mode is None or _can_project(mode))

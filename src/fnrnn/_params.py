@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -46,7 +47,7 @@ def init_params(
     layout = _layout.from_sizes(
         mode, input_size, hidden_size, num_layers, bias, bidirectional, proj_size
     )
-    dtype = _checks.float_dtype("dtype", dtype)
+    key, dtype = _checks.random_key("key", key), _checks.float_dtype("dtype", dtype)
     return {
         name: Initializers().draw(jax.random.fold_in(key, index), layout, name, dtype)
         for index, name in enumerate(layout.shapes())
@@ -105,7 +106,7 @@ def _buffer_slots(argument: str, params: Mapping[str, Any]) -> dict[str, _layout
         raise TypeError(
             f"{argument} must be a mapping with PyTorch's names, but got {type(params).__name__}."
         )
-    layout = _layout.infer({name: tuple(jnp.shape(value)) for name, value in params.items()})
+    layout = _layout.infer({name: np.shape(value) for name, value in params.items()})
     biased = layout.bias_ih or layout.bias_hh
     shapes = replace(layout, bias_ih=biased, bias_hh=biased).shapes()
     return dict(sorted(shapes.items(), key=lambda item: -len(item[1])))

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.core import Tracer
 from jax.lax import PrecisionLike
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from fnrnn import _arguments, _checks
+from fnrnn import _arguments, _checks, _modules
 from fnrnn._backends import IMPLEMENTATIONS
-from fnrnn._backends.problem import state_dtype
 from fnrnn._errors import ShapeError
 from fnrnn._initializers import Initializer, Initializers
 from fnrnn._layout import Layout
@@ -37,9 +38,17 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-def rnn_mode(nonlinearity: str) -> str:
-    """The mode of a plain RNN."""
-    return "rnn_" + _checks.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
+# These attributes report how the module was built. Nothing reads them back.
+_STRUCTURE = (
+    "input_size",
+    "hidden_size",
+    "num_layers",
+    "nonlinearity",
+    "bias",
+    "bidirectional",
+    "proj_size",
+    "param_dtype",
+)
 
 
 class Recurrent(nnx.Module):
@@ -74,9 +83,19 @@ class Recurrent(nnx.Module):
             value = initializers.draw(rngs.params(), layout, name, self.param_dtype)
             setattr(self, name, nnx.Param(value))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name, value)
+        is_absent_bias = name in ("bias_ih", "bias_hh") and old is None and value is not None
+        if is_absent_bias or (name in _STRUCTURE and old != value):
+            raise AttributeError(
+                f"{name} is fixed when a {type(self).__name__} is built, and cannot become "
+                f"{value!r}. Build another one, and give it the weights with load_state_dict."
+            )
+        super().__setattr__(name, value)
+
     def state_dict(self) -> dict[str, Array]:
         """The parameters, under PyTorch's names and in its order."""
-        return {name: getattr(self, name)[...] for name in self._layout.shapes()}
+        return self._params()
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
@@ -108,24 +127,20 @@ class Recurrent(nnx.Module):
             raise ShapeError(
                 f"state_dict does not fit this {type(self).__name__}: {'; '.join(problems)}."
             )
-        placed = {
-            name: _place_like(v, getattr(self, name).get_value()) for name, v in values.items()
-        }
+        old = self._params()
+        placed = {name: _place_like(value, old[name]) for name, value in values.items()}
         for name, value in placed.items():
-            getattr(self, name).set_value(value)
+            if isinstance(param := getattr(self, name), nnx.Variable):
+                param.set_value(value)
+            else:
+                setattr(self, name, value)
         return IncompatibleKeys(missing, unexpected)
 
     def initial_state(self, batch_size: int | None = None) -> Any:
         """A zero state, of the shape and dtype that a call returns. None is unbatched."""
-        layout = self._layout
-        rows = () if layout.single_step else (layout.num_layers * len(layout.directions),)
-        if batch_size is not None:
-            is_symbolic = jax.export.is_symbolic_dim(batch_size)
-            rows += (batch_size if is_symbolic else _checks.integer("batch_size", batch_size, 0),)
-        stored = getattr(self, layout.name("weight_hh", 0, False)).dtype
-        dtype = state_dtype(stored if self.dtype is None else self.dtype)
-        parts = tuple(jnp.zeros((*rows, size), dtype) for size in layout.state_sizes)
-        return parts if len(parts) > 1 else parts[0]
+        stored = getattr(self, self._layout.name("weight_hh", 0, False)).dtype
+        dtype = stored if self.dtype is None else self.dtype
+        return _modules.zero_state(self._layout, batch_size, dtype)
 
     def set_view(
         self, deterministic: bool | None = None, implementation: str | None = None
@@ -137,18 +152,32 @@ class Recurrent(nnx.Module):
           implementation: "auto", "native", "xla" or "reference".
         """
         if deterministic is not None:
-            self.deterministic = deterministic
+            self.deterministic = _checks.flag("deterministic", deterministic)
         if implementation is not None:
             self.implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
 
-    def _in_dtype(self, input: Any) -> tuple[Any, dict[str, Array]]:
-        """The input and the parameters, cast to `dtype` if there is one."""
-        return _arguments.cast(self.dtype, input, self.state_dict())
+    def _params(self) -> dict[str, Array]:
+        """`state_dict`, under a name that `nnx.tabulate` does not list as a call."""
+        return {name: _value(getattr(self, name)) for name in self._layout.shapes()}
+
+
+def _value(param: Any) -> Any:
+    """A parameter's array, or after `nnx.eval_shape` its shape and dtype."""
+    if not isinstance(param, nnx.Variable):
+        return param  # The user has put a plain array, such as a masked one, in its place.
+    raw = param.get_raw_value()
+    return raw if isinstance(raw, jax.ShapeDtypeStruct) else param[...]
 
 
 def _place_like(value: Any, old: Any) -> Array:
-    """A copy of `value` with the dtype of `old`, and its sharding if it lies on a mesh."""
+    """A copy of `value` with the dtype of `old`, and on its devices if it has been placed."""
     new = jnp.array(value, old.dtype)
-    is_concrete = isinstance(old, jax.Array) and not isinstance(old, jax.core.Tracer)
-    sharding = old.sharding if is_concrete else None
-    return jax.device_put(new, sharding) if isinstance(sharding, jax.NamedSharding) else new
+    sharding = None if isinstance(old, Tracer) else getattr(old, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return (
+            jax.device_put(new, sharding) if sharding and getattr(old, "committed", False) else new
+        )
+    if isinstance(sharding.mesh, Mesh):
+        return jax.device_put(new, sharding)
+    # `nnx.eval_shape` keeps only the names of a mesh's axes, so the current mesh serves.
+    return new if jax.sharding.get_abstract_mesh().empty else jax.device_put(new, sharding.spec)

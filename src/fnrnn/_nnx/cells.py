@@ -5,9 +5,9 @@ from typing import Any, Unpack
 from flax import nnx
 from jax.typing import ArrayLike
 
-from fnrnn import _checks, _layout
+from fnrnn import _checks, _layout, _modules
 from fnrnn._cell_ops import apply_cell
-from fnrnn._nnx.base import Options, Recurrent, rnn_mode
+from fnrnn._nnx.base import Options, Recurrent
 from fnrnn._ops import CellClip
 
 
@@ -23,20 +23,20 @@ class Step(Recurrent):
         rngs: nnx.Rngs,
         options: Options,
     ) -> None:
-        # PyTorch's cells take any truth value for `bias`, unlike its layers.
-        layout = _layout.from_sizes(mode, input_size, hidden_size, 1, bool(bias), single_step=True)
+        bias = _modules.cell_bias(bias)
+        layout = _layout.from_sizes(mode, input_size, hidden_size, 1, bias, single_step=True)
         super().__init__(layout, rngs=rngs, **options)
         if not bias:
             self.bias_ih = self.bias_hh = nnx.data(None)
 
     def __call__(self, input: ArrayLike, hx: Any = None) -> Any:
         """Return the new state, given an input of shape (B, I) or (I,). No `hx` is zeros."""
-        input, params = self._in_dtype(input)
+        input, params = _modules.cast(self.dtype, input, self._params())
         return apply_cell(
             self._layout.mode,
             input,
             hx,
-            *params.values(),
+            params,
             precision=self.precision,
             implementation=self.implementation,
             cell_clip=getattr(self, "cell_clip", None),
@@ -56,7 +56,9 @@ class RNNCell(Step):
         rngs: nnx.Rngs,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(rnn_mode(nonlinearity), input_size, hidden_size, bias, rngs, options)
+        super().__init__(
+            _modules.rnn_mode(nonlinearity), input_size, hidden_size, bias, rngs, options
+        )
         self.nonlinearity = nonlinearity
 
 

@@ -1,13 +1,12 @@
 """The NNX modules that run whole sequences."""
 
-import warnings
 from typing import Any, Unpack
 
 from flax import nnx
 from jax import Array
 
-from fnrnn import _arguments, _checks, _layout, _ops
-from fnrnn._nnx.base import Options, Recurrent, rnn_mode
+from fnrnn import _arguments, _checks, _layout, _modules, _ops
+from fnrnn._nnx.base import Options, Recurrent
 
 
 class Stack(Recurrent):
@@ -24,18 +23,13 @@ class Stack(Recurrent):
     ) -> None:
         self.num_layers = layout.num_layers
         self.batch_first = _checks.flag("batch_first", batch_first)
-        self.dropout = _checks.probability("dropout", dropout)
+        self.dropout = _modules.dropout_rate(dropout, layout.num_layers)
         self.bidirectional = layout.bidirectional
         self.proj_size = layout.proj_size
         self.checkpoint_every = _arguments.check_checkpoint_every(checkpoint_every)
         super().__init__(layout, rngs=rngs, **options)
-        if self.dropout and self.num_layers == 1:
-            warnings.warn(
-                f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1.",
-                stacklevel=_CONSTRUCTOR_DEPTH,
-            )
         # Without dropout there is no stream, so that no key enters a checkpoint.
-        has_stream = self.dropout and ("dropout" in rngs or "default" in rngs)
+        has_stream = self.dropout and _has_dropout_stream(rngs)
         self.rngs = rngs["dropout"].fork() if has_stream else nnx.data(None)
 
     def __call__(
@@ -65,16 +59,17 @@ class Stack(Recurrent):
         self, input: Any, hx: Any, lengths: Any, resets: Any, deterministic: bool | None, rngs: Any
     ) -> dict[str, Any]:
         """The arguments of `_ops.apply` for one call. Draws a key if dropout is active."""
-        train = not (self.deterministic if deterministic is None else deterministic)
-        drops = train and self.dropout > 0 and self.num_layers > 1
-        input, params = self._in_dtype(input)
+        deterministic = self.deterministic if deterministic is None else deterministic
+        drops = self.dropout > 0 and self.num_layers > 1
+        drops = drops and not _checks.flag("deterministic", deterministic)
+        input, params = _modules.cast(self.dtype, input, self._params())
         return {
             "mode": self._layout.mode,
             "input": input,
             "hx": hx,
             "params": params,
             "dropout": self.dropout,
-            "train": train,
+            "train": drops,
             "batch_first": self.batch_first,
             "lengths": lengths,
             "resets": resets,
@@ -86,12 +81,12 @@ class Stack(Recurrent):
         }
 
 
-# From `Stack.__init__`, past the subclass and NNX's metaclass, to the line that made the module.
-_CONSTRUCTOR_DEPTH = 6
+def _has_dropout_stream(rngs: nnx.Rngs) -> bool:
+    return "dropout" in rngs or "default" in rngs
 
 
 def _dropout_key(rngs: Any) -> Array:
-    if rngs is None:
+    if rngs is None or (isinstance(rngs, nnx.Rngs) and not _has_dropout_stream(rngs)):
         raise ValueError(
             "dropout is active, but rngs has no 'dropout' stream: pass rngs=nnx.Rngs(dropout=0) "
             "to the constructor or the call, or call eval()."
@@ -119,7 +114,7 @@ class RNN(Stack):
         checkpoint_every: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        mode = rnn_mode(nonlinearity)
+        mode = _modules.rnn_mode(nonlinearity)
         layout = _layout.from_sizes(mode, input_size, hidden_size, num_layers, bias, bidirectional)
         super().__init__(layout, batch_first, dropout, checkpoint_every, rngs, options)
         self.nonlinearity = nonlinearity

@@ -2,7 +2,7 @@
 
     python -m tests.checkpoint.fuzz --seconds 180
 
-runs it at length under a cap on memory. CI runs a few thousand seeds.
+runs it at length under a cap on memory. CI runs a short stretch of seeds.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from collections import Counter
 from functools import cache
 from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -36,7 +37,6 @@ def samples():
     lstm = nn.LSTM(2, 3, 2, bidirectional=True)
     model = nn.ModuleDict({"lstm": nn.LSTM(2, 3, proj_size=2), "cell": nn.GRUCell(2, 3)})
     arrays = {name: value.numpy() for name, value in model.state_dict().items()}
-    legacy = {"_use_new_zipfile_serialization": False}
     with quietly(), tempfile.TemporaryDirectory() as folder:
         script = torch.jit.script(model)
         nn.utils.weight_norm(model["cell"], "weight_hh")
@@ -48,13 +48,33 @@ def samples():
     export = {"dynamo": False, "do_constant_folding": False}
     return ours | {
         "zip": to_bytes(torch.save, training),
-        "legacy": to_bytes(torch.save, training, **legacy),
+        "legacy": legacy(training),
         "module": to_bytes(torch.save, model, pickle_protocol=4),
-        "legacy_module": to_bytes(torch.save, nn.GRU(2, 3), **legacy),
-        "torchscript": to_bytes(torch.jit.save, script),
+        "legacy_module": legacy(nn.GRU(2, 3)),
+        "torchscript": rezip(to_bytes(torch.jit.save, script), steady),
         "npz": to_bytes(lambda file: np.savez_compressed(file, **arrays)),
         "torch.onnx": to_bytes(torch.onnx.export, lstm, (torch.ones(4, 1, 2),), **export),
     }
+
+
+def legacy(value):
+    """The legacy format, whose storages are otherwise named and ordered by their addresses."""
+    with mock.patch("torch.serialization.sorted", list, create=True):
+        data = to_bytes(torch.save, value, _use_new_zipfile_serialization=False)
+    numbers = {}
+
+    def rename(key):
+        return b"X\3\0\0\0%03d" % numbers.setdefault(key[0], len(numbers))
+
+    return re.sub(rb"X[\x08-\x14]\0\0\0\d{8,}", rename, data)
+
+
+def steady(name, member):
+    """A member of a TorchScript archive, without what changes from one process to the next."""
+    if name.endswith(("debug_pkl", "serialization_id")):
+        return None
+    constants = rb"(?:  \w+ : Final.*\n)+"
+    return re.sub(constants, lambda run: b"".join(sorted(run[0].splitlines(True))), member)
 
 
 def mutate(data, rng):

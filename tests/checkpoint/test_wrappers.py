@@ -96,6 +96,16 @@ def test_module_prefixes_stack_and_sit_mid_path(write):
         assert_same_layer(fnrnn.load(path, name), module)
 
 
+def test_compiled_module(write):
+    module = make("gru")
+    with quietly():
+        compiled = torch.compile(nn.DataParallel(module), backend="eager")
+    assert_same_layer(fnrnn.from_torch(compiled), module)
+    path = write({"rnn": compiled})
+    assert list(fnrnn.read_tensors(path)) == list(compiled.state_dict(prefix="rnn."))
+    assert_same_layer(fnrnn.load(path, "rnn"), module)
+
+
 def test_prefix_stays_when_it_tells_two_layers_apart(write):
     outer, inner = make("lstm_cell"), make("gru_cell")
     path = write(outer.state_dict(prefix="a.") | inner.state_dict(prefix="a.module."))

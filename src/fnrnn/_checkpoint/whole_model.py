@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -16,6 +15,7 @@ from fnrnn._checkpoint.contents import Refused, Stored, Tensors
 from fnrnn._checkpoint.formats import PathLike, open_checkpoint
 from fnrnn._checkpoint.torch_modules import as_stored
 from fnrnn._errors import CheckpointError
+from fnrnn._nnx.base import _place_like
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -41,7 +41,7 @@ class _Slot:
         return (*range(2, rank), 1, 0) if self.is_kernel else tuple(range(rank))
 
     def torch_shape(self, variable: nnx.Variable) -> tuple[int, ...]:
-        shape = np.shape(variable.get_value())
+        shape = _current(variable).shape
         return tuple(shape[axis] for axis in np.argsort(self.axes(len(shape))))
 
 
@@ -91,7 +91,7 @@ def load_into(
             "path_or_tensors must be a path or a mapping such as module.state_dict(), "
             f"but got {layers.describe_type(path_or_tensors)}."
         )
-    placed = [(variable, _place(array, variable.get_value())) for variable, array in values]
+    placed = [(variable, _place_like(array, _current(variable))) for variable, array in values]
     for variable, value in placed:
         variable.set_value(value)
 
@@ -177,7 +177,7 @@ def _match(
         if slot.variable is None:
             continue
         offered.add(id(slot.variable))
-        shape, dtype = slot.torch_shape(slot.variable), _dtype(slot.variable.get_value())
+        shape, dtype = slot.torch_shape(slot.variable), _current(slot.variable).dtype
         if isinstance(tensor, Refused):
             problems["unreadable"].append(f"{label} {tensor.reason}")
         elif tensor.shape != shape:
@@ -205,19 +205,12 @@ def _match(
     return values
 
 
-def _dtype(value: Any) -> np.dtype:
-    return value.dtype if hasattr(value, "dtype") else jnp.result_type(value)
+def _current(variable: nnx.Variable) -> Any:
+    """A variable's array, or its shape and dtype in an abstract model."""
+    value = variable.get_value()
+    return value if hasattr(value, "dtype") else jnp.asarray(value)
 
 
 def _family(dtype: np.dtype) -> tuple[bool, bool]:
     """Casting within a family rounds at worst. Across them, it misreads quantised weights."""
     return jnp.issubdtype(dtype, jnp.floating), jnp.issubdtype(dtype, jnp.complexfloating)
-
-
-def _place(array: np.ndarray, old: Any) -> jax.Array:
-    sharding = getattr(old, "sharding", None)
-    if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
-        sharding = sharding.spec if not sharding.mesh.empty else None  # from nnx.eval_shape
-    elif not isinstance(sharding, jax.NamedSharding) and not getattr(old, "committed", False):
-        sharding = None
-    return jax.device_put(array.astype(_dtype(old)), sharding)

@@ -9,9 +9,9 @@ import fnrnn
 from tests.checkpoint.models import to_bytes
 
 
-def other_zip(file):
+def zip_of(name, file):
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("notes.txt", "no weights here")
+        archive.writestr(name, "no weights here")
 
 
 FOREIGN = {
@@ -21,7 +21,8 @@ FOREIGN = {
     "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(99),
     "gzip": gzip.compress(bytes(range(99)), mtime=0),
     r"single \.npy": to_bytes(lambda file: np.save(file, np.ones(3))),
-    r"zip of something else \('notes.txt'\)": to_bytes(other_zip),
+    r"zip of something else \('notes.txt'\)": to_bytes(zip_of, "notes.txt"),
+    r"torch\.export": to_bytes(zip_of, "model/archive_format"),
     "unknown format": bytes(range(99)),
 }
 

@@ -173,6 +173,7 @@ def test_damaged_storage(write):
         "fails its checksum": data.replace(tensor.numpy().tobytes(), bytes(32)),
         "is missing": rezip(data, lambda name, m: None if name.endswith("data/0") else m),
         "reaches byte 32": rezip(data, lambda name, m: m[:28] if name.endswith("data/0") else m),
+        "zip archive is truncated or damaged": data.replace(b"archive/version", bytes(15)),
         "other than deflate": rezip(data, compression=zipfile.ZIP_BZIP2),
     }
     for message, variant in damaged.items():

@@ -66,6 +66,8 @@ def _index_archive(archive: Archive) -> Contents:
             return torch_save.read_zip(archive, root=name.removesuffix("data.pkl"))
     if all(name.endswith(".npy") for name in archive.members):
         return npz.read(archive)
+    if any(name.endswith("/archive_format") for name in archive.members):
+        raise CheckpointError("this is a torch.export archive. Save the model's state dict.")
     some = ", ".join(map(repr, list(archive.members)[:3]))
     raise CheckpointError(f"the file is a zip of something else ({some}). {_EXPECTED}")
 

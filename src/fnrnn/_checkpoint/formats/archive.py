@@ -45,7 +45,7 @@ class Archive:
         self._data = data
         with parsing("the zip archive"):
             self._zip = zipfile.ZipFile(_Seekable(data))
-        self.members = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
+            self.members = {i.filename: i for i in self._zip.infolist() if i.filename[-1] != "/"}
         check_claim(sum(info.file_size for info in self.members.values()), len(data))
         self._inflated: tuple[str, memoryview] | None = None
 

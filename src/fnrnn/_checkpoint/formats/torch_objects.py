@@ -19,6 +19,7 @@ _Path = tuple[str, ...]
 _Children = Iterable[tuple[Any, Any]]
 
 _DICTIONARIES = ("dict", "collections.OrderedDict", "collections.defaultdict")
+_COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
 _RECORDED = ("batch_first", "dropout", "nonlinearity", "num_layers", "bidirectional", "hidden_size")
 # Where dynamically quantised layers and cells keep their weights.
 _QUANTISED = ("_all_weight_values", "_packed_weight_ih", "_packed_weight_hh")
@@ -76,6 +77,8 @@ class _Walk:
             return (), True
         if value.name in _DICTIONARIES:
             return value.entries(), True
+        if value.name == _COMPILED and value.args:
+            return [("_orig_mod", value.args[0])], True
         # With __slots__, the state is a pair of dictionaries.
         states = value.state if isinstance(value.state, tuple) else (value.state,)
         attributes = {key: item for state in states for key, item in self._read(state).items()}

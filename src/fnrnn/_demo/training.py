@@ -12,7 +12,7 @@ from jax import Array
 
 from fnrnn._demo.model import SIZES, LanguageModel, Sizes
 
-_STEPS = 1400
+_STEPS = 1000
 _MOST_PASSES = 8  # After more, the model has learnt a short text by heart and scores worse.
 _PEAK_RATE = 8e-3
 _REPORT_EVERY = 10

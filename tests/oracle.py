@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 import fnrnn
+from fnrnn._backends import BACKENDS
 from tests.tolerance import TOLERANCE as TOLERANCE
 from tests.tolerance import assert_close as assert_close
 
 MODES = ("rnn_tanh", "rnn_relu", "gru", "lstm")
-IMPLEMENTATIONS = ("xla", "reference", *(["native"] if jax.default_backend() == "cpu" else []))
+IMPLEMENTATIONS = tuple(n for n in BACKENDS if n != "native" or jax.default_backend() == "cpu")
 
 
 @dataclass(frozen=True)

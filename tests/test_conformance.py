@@ -17,7 +17,8 @@ def _runners():
         return (*IMPLEMENTATIONS, "auto")
     kernel = library.load()
     assert not isinstance(kernel, str), kernel
-    return ("xla", "reference", *(f"native:{name}" for name in kernel.instruction_sets))
+    others = [name for name in IMPLEMENTATIONS if name != "native"]
+    return (*others, *(f"native:{name}" for name in kernel.instruction_sets))
 
 
 @pytest.fixture(params=_runners())

@@ -93,11 +93,18 @@ def test_sizes_past_32_bits():
         scratch(2**40)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an enforced RLIMIT_AS")
 def test_a_failed_allocation_is_an_exception():
-    params = fnrnn.init_params(jax.random.key(0), "lstm", 1, 512)
-    huge = jax.jit(lambda: fnrnn.lstm(jnp.ones((2**20, 2**18, 1)), None, params)[1][0].sum())
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)memory"):
-        jax.block_until_ready(huge())
+    script = """
+import resource; resource.setrlimit(resource.RLIMIT_AS, (2**35, 2**35))
+import jax, numpy as np, fnrnn
+params = fnrnn.init_params(jax.random.key(0), "rnn_tanh", 1, 2048)
+try:
+    jax.block_until_ready(fnrnn.rnn_tanh(np.zeros((4096, 4096, 1), np.float32), None, params))
+except jax.errors.JaxRuntimeError as error:
+    print(error)
+"""
+    assert "memory" in python(script).stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")

@@ -1,0 +1,92 @@
+"""The suite that measures single steps, padding, partial gradients, long runs and memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import fnrnn
+from benchmarks.cpu import contenders
+from benchmarks.cpu.layers import SHAPES
+from benchmarks.cpu.results import Record, at_most, task_name
+from benchmarks.cpu.timing import Contender, compiled, race
+from benchmarks.cpu.workload import GATES, Workload, normal
+
+
+def features(rounds: int) -> Iterator[Record]:
+    """Each figure is that of the worst of the three cells, at the third shape."""
+    works = [Workload(mode, *SHAPES[2]) for mode in GATES]
+
+    def worst(bound: float, name: str, measure: Callable[[Workload], float]) -> Record:
+        values = {work.mode: measure(work) for work in works}
+        return at_most(bound, name, max(values.values())) | {"by_cell": values}
+
+    def time_ratio(pair: Callable[..., list[Contender]], *args: Any) -> Callable[[Workload], float]:
+        def measure(work: Workload) -> float:
+            first, second = race(pair(work, *args), rounds).values()
+            return first["ms"] / second["ms"]
+
+        return measure
+
+    yield worst(1.1, "one step, B = 1, H = 256: time over a Flax cell's", time_ratio(_one_step))
+    for training in (True, False):
+        name = f"half of the steps padding, {task_name(training)}: time over dense"
+        yield worst(0.7, name, time_ratio(_padded, training))
+    yield worst(0.8, "the input's gradient only: time over all", time_ratio(_input_gradient))
+    yield worst(13, "ten times the steps, vanishing gradients: time", time_ratio(_vanishing))
+    yield worst(0.7, "training memory over Flax's", _memory)
+    name = "the same at T = 10,000 with `checkpoint_every=100`"
+    yield worst(0.3, name, lambda work: _memory(replace(work, steps=10_000), checkpoint_every=100))
+
+
+def _one_step(work: Workload) -> list[Contender]:
+    size = work.hidden_size
+    x, h = normal(1, size), normal(1, size, seed=1)
+    state = (h, h) if work.mode == "lstm" else h
+    params = replace(work, input_size=size).params.values()
+    graph, weights, rest = nnx.split(contenders.flax_cell(work.mode, size, size), nnx.Param, ...)
+
+    def flax_step(x: Any, state: Any, weights: Any) -> Any:
+        return nnx.merge(graph, weights, rest)(state, x)[0]
+
+    return [
+        compiled("fnrnn", "", getattr(fnrnn, f"{work.mode}_cell"), x, state, *params),
+        compiled("Flax", "", flax_step, x, state, weights),
+    ]
+
+
+def _padded(work: Workload, training: bool) -> list[Contender]:
+    spaced = np.linspace(0, work.steps, work.batch).round().astype(np.int32)
+    lengths = np.random.default_rng(0).permutation(spaced)
+    return [
+        contenders.ours(work, training, "padded", lengths=lengths),
+        contenders.ours(work, training),
+    ]
+
+
+def _input_gradient(work: Workload) -> list[Contender]:
+    def gradient(x: Any, params: Any, dy: Any) -> Any:
+        return jax.vjp(lambda x: contenders.our_forward(work)(x, params), x)[1](dy)
+
+    params = list(work.params.values())
+    return [compiled("dx", "", gradient, work.x, params, work.dy), contenders.ours(work, True)]
+
+
+def _vanishing(work: Workload) -> list[Contender]:
+    """Only the final state has a loss, so the gradient decays through the subnormal range."""
+
+    def loss(x: Any, params: Any) -> Any:
+        return jax.tree.leaves(getattr(fnrnn, work.mode)(x, None, params)[1])[0].sum()
+
+    longer = replace(work, steps=10 * work.steps)
+    return [
+        compiled(f"{w.steps}", "", jax.grad(loss, (0, 1)), w.x, w.params) for w in (longer, work)
+    ]
+
+
+def _memory(work: Workload, **options: Any) -> float:
+    flax = min(contender.temporary_bytes for contender in contenders.in_flax(work, True))
+    return contenders.ours(work, True, **options).temporary_bytes / flax

@@ -1,0 +1,83 @@
+"""The suites that race whole layers against the peers."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import jax.numpy as jnp
+import torch
+
+from benchmarks.cpu import contenders, results
+from benchmarks.cpu.results import FLAX, OUR_XLA, OURS, Record, at_least, at_most, mean, speedups
+from benchmarks.cpu.timing import compiled, race
+from benchmarks.cpu.workload import GATES, Workload, normal
+
+SHAPES = [
+    (100, 1, 64, 128),
+    (100, 32, 32, 64),
+    (128, 32, 128, 256),
+    (35, 20, 650, 650),
+    (2000, 8, 16, 32),
+]
+SPREAD = [
+    (200, 1, 5, 8),
+    (50, 512, 9, 8),
+    (77, 3, 13, 37),
+    (20, 257, 40, 100),
+    (61, 7, 80, 199),
+    (12, 512, 128, 256),
+    (90, 2, 257, 333),
+    (33, 13, 300, 513),
+    (40, 1, 512, 1024),
+    (16, 5, 100, 1024),
+    (10, 64, 1024, 1024),
+    (3, 48, 96, 161),
+]
+
+
+def gemm_peak(rounds: int) -> float:
+    """The GFLOP/s of a large float32 product, in whichever of XLA and PyTorch is faster."""
+    size = 1536
+    a = normal(size, size)
+    tensor = torch.tensor(a)
+    both = [
+        compiled("XLA", "", jnp.matmul, a, a),
+        *contenders.with_threads(lambda: tensor @ tensor),
+    ]
+    return 2e-6 * size**3 / min(entry["ms"] for entry in race(both, rounds).values())
+
+
+def compare(workloads: Iterable[Workload], rounds: int) -> Iterator[Record]:
+    for work, training in itertools.product(workloads, (True, False)):
+        times = race(contenders.everyone(work, training), rounds)
+        case = f"{work.mode} {', '.join(map(str, work.shape))}"
+        if work.num_layers > 1:
+            case += f", {work.num_layers} layers" + ", bidirectional" * work.bidirectional
+        gflops = 1e-6 * work.flops(training) / times[OURS]["ms"]
+        yield results.comparison(case, results.task_name(training), times, gflops=gflops)
+
+
+def main(rounds: int) -> Iterator[Record]:
+    """Three cells at five shapes."""
+    records = []
+    for record in compare([Workload(mode, *shape) for shape in SHAPES for mode in GATES], rounds):
+        records.append(record)
+        yield record
+    for task, least_mean, least in [("training", 2.2, 1.0), ("inference", 1.5, 0.9)]:
+        yield at_least(least_mean, f"{task}: mean speed-up", mean(speedups(records, task)))
+        yield at_least(least, f"{task}: worst speed-up", min(speedups(records, task)))
+        times = [record["times"] for record in records if record["task"] == task]
+        slowdown = mean(t[OUR_XLA]["ms"] / t[FLAX]["ms"] for t in times)
+        yield at_most(1.1, f"{task}: mean time of `xla` over Flax's", slowdown)
+
+
+def spread(rounds: int) -> Iterator[Record]:
+    """Odd, tiny and large shapes, with the cells in rotation."""
+    records = []
+    modes = itertools.cycle(["gru", "lstm", "rnn_tanh", "lstm", "gru"])
+    for record in compare([Workload(next(modes), *shape) for shape in SPREAD], rounds):
+        records.append(record)
+        yield record
+    for task, least_mean in [("training", 1.8), ("inference", 1.25)]:
+        yield at_least(
+            least_mean, f"other shapes, {task}: mean speed-up", mean(speedups(records, task))
+        )

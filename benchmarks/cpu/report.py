@@ -1,0 +1,97 @@
+"""Turning results into the tables of docs/performance.md and the README's chart."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from benchmarks.cpu.results import FLAX, OUR_XLA, OURS, Record, mean, speedups
+
+PEERS = ("PyTorch", FLAX, "Equinox", "ONNX Runtime", "JAX")
+
+
+def line(record: Record) -> str:
+    """One result, for following a run."""
+    if "target" in record:
+        verdict = "met" if record["met"] else "MISSED"
+        return f"{record['target']}: {record['value']:.2f} ({record['bound']}, {verdict})"
+    times = ", ".join(f"{name} {_ms(entry['ms'])}" for name, entry in record["times"].items())
+    return f"{record['case']} {record['task']}: {record['speedup']:.2f}× ({times} ms)"
+
+
+def tables(run: Record) -> dict[str, str]:
+    """Markdown tables, by name."""
+    suites, peak = run["suites"], run["gemm_peak_gflops"]
+    races = {name: [r for r in records if "case" in r] for name, records in suites.items()}
+    made = {name: _races(records, peak) for name, records in races.items() if records}
+    if main := races.get("main"):
+        del made["main"]
+        for task in ("training", "inference"):
+            made[task] = _races([record for record in main if record["task"] == task], peak)
+        made["costs"] = _costs([record for record in main if record["task"] == "training"])
+    targets = [r for records in suites.values() for r in records if "target" in r]
+    rows = [
+        [r["target"], r["bound"], f"{r['value']:.2f}", "yes" if r["met"] else "**no**"]
+        for r in targets
+    ]
+    return made | {"targets": _table(["Target", "Bound", "Measured", "Met"], rows)}
+
+
+def _races(records: Sequence[Record], peak: float) -> str:
+    libraries = [n for n in (OURS, OUR_XLA, *PEERS) if any(n in r["times"] for r in records)]
+    one_task = len({record["task"] for record in records}) == 1
+    has_flops = any("gflops" in record for record in records)
+
+    def row(record: Record) -> list[str]:
+        times = [_ms(record["times"][n]["ms"]) if n in record["times"] else "" for n in libraries]
+        name = record["case"] if one_task else f"{record['case']}: {record['task']}"
+        share = f"{record['gflops'] / peak:.0%}" if "gflops" in record else ""
+        return [name, *times, f"**{record['speedup']:.2f}×**", *[share] * has_flops]
+
+    return _table(["Case", *libraries, "Speed-up", *["Of peak"] * has_flops], map(row, records))
+
+
+def _costs(records: Sequence[Record]) -> str:
+    libraries = (OURS, OUR_XLA, FLAX)
+
+    def row(record: Record) -> list[str]:
+        entries = [record["times"][name] for name in libraries]
+        seconds = " / ".join(f"{entry['compile_seconds']:.2f}" for entry in entries)
+        megabytes = " / ".join(f"{entry['temporary_bytes'] / 1e6:.1f}" for entry in entries)
+        return [record["case"], seconds, megabytes]
+
+    order = " / ".join(libraries)
+    return _table(["Case", f"Compile, s: {order}", f"Temporaries, MB: {order}"], map(row, records))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _ms(value: float) -> str:
+    return np.format_float_positional(value, 3, fractional=False, trim="-")
+
+
+def chart(run: Record, path: Path) -> None:
+    """The speed-up over the fastest peer in each case of the main suite."""
+    races = [record for record in run["suites"]["main"] if "case" in record]
+    figure, panels = plt.subplots(
+        1, 2, figsize=(10, 5), sharex=True, sharey=True, layout="constrained"
+    )
+    for panel, task in zip(panels, ("training", "inference"), strict=True):
+        records = [record for record in races if record["task"] == task]
+        bars = panel.barh([r["case"] for r in records], speedups(records), color="#2f6fb3")
+        labels = [f"{record['speedup']:.1f}× {record['peer']}" for record in records]
+        panel.bar_label(bars, labels, padding=3, fontsize=8)
+        panel.axvline(1, color="#c0392b", linewidth=1)
+        panel.set_title(
+            f"{task.capitalize()}: {mean(speedups(records)):.1f}× in the geometric mean"
+        )
+        panel.set_xlabel("fnrnn's speed over the fastest peer (red line: a tie)")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set(xlim=(0, 1.3 * max(speedups(races))), ylabel="cell  T, B, I, H")
+    panels[0].invert_yaxis()
+    figure.suptitle(run["machine"], fontsize=9)
+    figure.savefig(path, dpi=110)

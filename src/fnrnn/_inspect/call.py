@@ -18,18 +18,15 @@ from fnrnn._stack import Config, Operands
 class Call:
     """What the stack would be given if the layer were called now.
 
-    `kind` is the name of the layer's class, and `packed` the input if it came packed.
+    `kind` is the name of the layer's class, `dtype` that of the output and of the operands of every
+    product, and `packed` the input if it came packed.
     """
 
     kind: str
     config: Config
     operands: Operands
+    dtype: np.dtype
     packed: Any
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype of the output, and of the operands of every product."""
-        return jax.dtypes.result_type(self.operands.x, *self.operands.params.values())
 
     @property
     def batched(self) -> bool:
@@ -109,7 +106,9 @@ def freeze(
     copy, rngs = nnx.clone((layer, rngs))
     arguments = copy._call_arguments(input, hx, lengths, resets, deterministic, rngs)
     packed = input if _packing.is_packed(input) else None
-    return Call(type(layer).__name__, *_arguments.prepare(**arguments), packed)
+    config, operands = _arguments.prepare(**arguments)
+    dtype = jax.dtypes.result_type(*map(jax.typeof, (operands.x, *operands.params.values())))
+    return Call(type(layer).__name__, config, operands, dtype, packed)
 
 
 def position(name: str, index: Any, count: int) -> int:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax.extend.core import Var
 
 from fnrnn import _checks, _ops, _recurrence
 from fnrnn._backends import BACKENDS, native, reference, xla
+from fnrnn._backends.native import operations
 from fnrnn._inspect.call import Call, freeze
 from fnrnn._inspect.programs import flops, home_device, platform_of, programs, refusals
 from fnrnn._inspect.report import Page, Report, quantity
@@ -26,6 +28,7 @@ _STACK_FRAMES = re.compile(
     r"^(?:FileNames|FunctionNames|FileLocations|StackFrames)\n(?:\d+ .*\n)*\n*| stack_frame_id=\d+",
     re.MULTILINE,
 )
+_KERNEL_CALL = re.compile(r'custom_call(?: @|_target=")(fnrnn\w+)')
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Explanation(Report):
         self.declined = {
             name: refused.get(name, passed_over) for name in BACKENDS if name != self.implementation
         }
+        self._kernel = _describe_kernel(self.implementation, self.hlo or self.stablehlo)
 
     @property
     def jaxpr(self) -> str:
@@ -113,8 +117,8 @@ class Explanation(Report):
             ("cell", _place(call.config.layout.cell.step)),
             ("implementation", self.implementation),
             *((f"not {name}", reason) for name, reason in self.declined.items()),
-            ("gradient", self._gradient()),
-            ("kernel", self._kernel()),
+            ("gradient", _describe_gradient(self.implementation)),
+            ("kernel", self._kernel),
             ("parameters", quantity(self.parameter_bytes, "B")),
             ("workspace", workspace),
             ("saved", saved),
@@ -127,17 +131,6 @@ class Explanation(Report):
             if text is not None
         }
         return Page(f"{call} on {self.platform}", rows, listings=listings)
-
-    def _gradient(self) -> str:
-        if self.implementation == "reference":
-            return f"no custom_vjp: autodiff of {_place(reference.run)}"
-        return f"custom_vjp, with its backward rule at {_place(xla.run.bwd)}"
-
-    def _kernel(self) -> str:
-        if self.implementation != "native":
-            return "none of fnrnn's: XLA compiles lax.scan"
-        info = native.kernel_info()
-        return f"C++, {info.instruction_set}, {info.threads} threads"
 
 
 def explain(
@@ -221,9 +214,29 @@ def _bytes(array: Any) -> int:
     return math.prod(array.shape) * array.dtype.itemsize
 
 
+def _describe_gradient(implementation: str) -> str:
+    if implementation == "reference":
+        return f"no custom_vjp: autodiff of {_place(reference.run)}"
+    rule = xla.run.bwd
+    if implementation == "native":
+        # This rule is a closure, made only when a layer is differentiated.
+        inner = operations.differentiable.__code__.co_consts
+        (rule,) = (code for code in inner if getattr(code, "co_name", None) == "backward")
+    return f"custom_vjp, with its backward rule at {_place(rule)}"
+
+
+def _describe_kernel(implementation: str, listing: str) -> str:
+    if implementation != "native":
+        return "none of fnrnn's: XLA compiles lax.scan"
+    info = native.kernel_info()
+    targets = ", ".join(sorted(set(_KERNEL_CALL.findall(listing)))) or "never called"
+    threads = f"up to {info.threads} threads" if info.threads > 1 else "1 thread"
+    return f"{targets}: C++, {info.instruction_set}, {threads}"
+
+
 def _place(function: Any) -> str:
     """A function's file and line. Our own files are named from the package down."""
-    code = inspect.unwrap(function).__code__
+    code = function if isinstance(function, CodeType) else inspect.unwrap(function).__code__
     path, root = Path(code.co_filename), Path(_ops.__file__).parents[1]
     is_ours = path.is_relative_to(root / "fnrnn")
     return f"{(path.relative_to(root) if is_ours else path).as_posix()}:{code.co_firstlineno}"

@@ -70,20 +70,28 @@ class Trace(Report):
         with np.errstate(invalid="ignore", over="ignore"):
             return np.flatnonzero(np.ptp(h, axis=0) <= _DEAD)
 
-    def plot(self, layer: int = 0, reverse: bool = False, row: int = 0) -> Any:
+    def plot(
+        self, layer: int = 0, reverse: bool = False, row: int = 0, units: slice = slice(None)
+    ) -> Any:
         """Draw one row's gates and states as heat maps, and return the Matplotlib figure.
 
-        Padding is grey, and a black cross marks each NaN or infinity.
+        Padding is grey, and a black cross marks each NaN or infinity. `units` picks some of a wide
+        layer's units.
         """
         valid = self._call.valid
         row = position("row", row, valid.shape[1])
+        width = min(self._call.config.layout.state_sizes)
+        if not (isinstance(units, slice) and range(width)[units]):
+            raise ValueError(
+                f"units must be a slice with some of {width} units, but got {units!r}."
+            )
         bounds = _bounds(self._cell)
         maps = {
             name: (self._get(name, layer, reverse)[:, row], bounds.get(name, (-np.inf, np.inf)))
             for name in self.names
         }
         where = pass_name(*self._call.passes[self._call.locate(layer, reverse)])
-        return plots.heat_maps(f"{self._call.kind}, {where}, row {row}", maps, valid[:, row])
+        return plots.heat_maps(f"{self._call.kind}, {where}, row {row}", maps, valid[:, row], units)
 
     def _get(self, name: str, layer: int, reverse: bool) -> np.ndarray:
         values = self._values[self._call.locate(layer, reverse)]

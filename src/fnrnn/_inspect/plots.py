@@ -12,12 +12,19 @@ _PADDING_COLOUR = "0.6"
 
 
 def heat_maps(
-    title: str, maps: Mapping[str, tuple[np.ndarray, tuple[float, float]]], valid: np.ndarray
+    title: str,
+    maps: Mapping[str, tuple[np.ndarray, tuple[float, float]]],
+    valid: np.ndarray,
+    units: slice,
 ) -> Any:
     """One panel for each (T, units) array and its bounds, grey where `valid` is false."""
     plt = require("matplotlib.pyplot", "plot")
-    figure, axes = _subplots(len(maps), height=0.9 + 1.25 * len(maps))
+    widest = max(values[:, units].shape[1] for values, _ in maps.values())
+    # In inches, so that each unit gets a row of pixels, up to a few hundred of them.
+    panel = min(max(0.2 + widest / 100, 1.25), 3)
+    figure, axes = _subplots(len(maps), height=0.9 + panel * len(maps))
     for ax, (name, (values, bounds)) in zip(axes, maps.items(), strict=True):
+        shown, values = range(values.shape[1])[units], values[:, units]
         low, high = _limits(values[valid], bounds)
         colours = plt.get_cmap("RdBu_r" if low < 0 else "viridis")
         image = ax.imshow(
@@ -27,12 +34,13 @@ def heat_maps(
             vmax=high,
             aspect="auto",
             interpolation="nearest",
+            extent=(-0.5, len(values) - 0.5, shown[-1] + shown.step / 2, shown[0] - shown.step / 2),
         )
         # Matplotlib would paint these as it paints padding.
-        steps, units = np.nonzero(~np.isfinite(values) & valid[:, None])
+        steps, columns = np.nonzero(~np.isfinite(values) & valid[:, None])
         if steps.size:
-            ax.plot(steps, units, "x", color="black", markersize=3, scalex=False, scaley=False)
-        figure.colorbar(image, ax=ax, label=name, pad=0.01, aspect=8)
+            ax.plot(steps, np.take(shown, columns), "kx", markersize=3, scalex=False, scaley=False)
+        figure.colorbar(image, ax=ax, label=name, pad=0.01, aspect=6 * panel)
         ax.set_ylabel(f"{name}: unit")
         ax.locator_params(integer=True, min_n_ticks=1)
     axes[0].set_title(title, fontsize="medium")

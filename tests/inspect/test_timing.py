@@ -1,0 +1,60 @@
+import jax
+import numpy as np
+import pytest
+
+import fnrnn
+from fnrnn._inspect import timing
+from fnrnn._inspect.call import freeze
+from fnrnn._inspect.programs import programs
+from tests.inspect.unrolled import CASES, build, filled
+from tests.oracle import IMPLEMENTATIONS, assert_close, draw, expected
+
+
+def test_the_timed_training_step_gives_pytorchs_results_and_gradients():
+    rnn, arguments = build(CASES["tanh"])
+    call = freeze("test", rnn, arguments["input"], arguments["hx"], None, None, None, None)
+    dy, dh = draw(CASES["tanh"])[2]
+    (y, (h,)), (dx, (dh,), d_params) = programs(call, "xla").training(call.operands, (dy, (dh,)))
+    assert_close(((y, h), (dx, dh, d_params)), expected(CASES["tanh"]))
+
+
+def test_a_race_takes_turns_and_leaves_out_compilation_and_outliers(monkeypatch):
+    now, order = [0.0], []
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+
+    def runner(name, durations):
+        def run():
+            order.append(name)
+            now[0] += durations.pop(0)
+
+        return run
+
+    runners = {"a": runner("a", [500, 2, 90, 2]), "b": runner("b", [700, 3, 3, 1])}
+    assert timing._race(runners, seconds=1) == {"a": 2, "b": 3}
+    assert "".join(order) == "abababab"
+
+
+def test_every_implementation_runs_and_the_fastest_is_named():
+    rnn = filled(fnrnn.RNN, 2, 7, implementation="xla")
+    timings = fnrnn.time_implementations(rnn, np.ones((5, 3, 2)), lengths=[5, 0, 2], seconds=0)
+    assert set(timings.inference) == set(timings.training) == set(IMPLEMENTATIONS)
+    timings.inference = dict.fromkeys(IMPLEMENTATIONS, 3e-3) | {"reference": 1.5e-3}
+    timings.training = dict.fromkeys(IMPLEMENTATIONS, 2.0) | {"xla": 0.5}
+    assert (timings.fastest(), timings.fastest(training=True)) == ("reference", "xla")
+    assert "Fastest: reference for inference, xla for training." in str(timings)
+    (line,) = (line for line in str(timings).splitlines() if line.startswith("  xla"))
+    assert " ".join(line.split()) == "xla 3 ms 2.00 294 k 500 ms 1.00 5.29 k"
+
+
+def test_an_implementation_that_cannot_run_is_left_out_with_its_reason():
+    with jax.enable_x64(True):
+        rnn = filled(fnrnn.RNN, 2, 7)
+        timings = fnrnn.time_implementations(rnn, np.ones((5, 3, 2)), seconds=0)
+    assert set(timings.inference) == {"xla", "reference"}
+    assert f"native cannot run: {timings.declined['native']}" in " ".join(str(timings).split())
+
+
+@pytest.mark.parametrize("seconds", [-1, float("inf"), float("nan"), "1", True])
+def test_bad_seconds_are_refused(seconds):
+    with pytest.raises(ValueError, match="seconds must be a finite number"):
+        fnrnn.time_implementations(None, None, seconds=seconds)

@@ -88,7 +88,7 @@ def gelu(tanh: bool, x: Array, dy: Array | None = None) -> Array:
     info = library.kernel_info()
     [result] = invoke(
         "fnrnn_gelu",
-        [x.astype(dtype), _ABSENT if dy is None else dy.astype(dtype)],
+        [x.astype(dtype), _absent() if dy is None else dy.astype(dtype)],
         [jax.ShapeDtypeStruct(x.shape, dtype)],
         instruction_set=info.instruction_set,
         tanh=tanh,
@@ -102,7 +102,9 @@ def invoke(handler: str, arguments: Sequence[Any], types: Sequence[Any], **attri
     return jax.ffi.ffi_call(handler, types)(*arguments, **attributes)
 
 
-_ABSENT = np.zeros(0, np.float32)
+def _absent() -> Array:
+    """An empty buffer. Not a NumPy constant, which `custom_partitioning` cannot carry."""
+    return jnp.zeros(0, jnp.float32)
 
 
 def _call_layer(
@@ -116,7 +118,7 @@ def _call_layer(
     largest = float(np.finfo(np.float32).max)
     *results, _ = invoke(
         "fnrnn_layer",
-        [_ABSENT if array is None else _widen(array) for array in arguments],
+        [_absent() if array is None else _widen(array) for array in arguments],
         [jax.ShapeDtypeStruct(shape or (0,), jnp.float32) for shape in (*shapes, (scratch,))],
         instruction_set=instruction_set,
         cell=layer.cell.name,

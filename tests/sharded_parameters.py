@@ -63,10 +63,12 @@ for axis_type in (AxisType.Explicit, AxisType.Auto):
             target.load_state_dict(WEIGHTS)
             assert_placed(target.state_dict(), mesh)
 
+layer = build(lambda init, names: nnx.with_partitioning(init, NamedSharding(mesh, P(*names))))
+assert_placed(layer.state_dict(), mesh)
+
 with jax.set_mesh(mesh):
-    for form in (lambda names: P(*names), lambda names: NamedSharding(mesh, P(*names))):
-        layer = build(lambda init, names, form=form: nnx.with_partitioning(init, form(names)))
-        assert_placed(layer.state_dict(), mesh)
+    layer = build(lambda init, names: nnx.with_partitioning(init, P(*names)))
+    assert_placed(layer.state_dict(), mesh)
 
     model = linen.GRU(4, **initialisers(nn.with_partitioning))
     abstract = jax.eval_shape(model.init, jax.random.key(0), X)

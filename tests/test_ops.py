@@ -143,13 +143,28 @@ def test_inactive_dropout_needs_no_key_and_ignores_one():
     assert_close(fnrnn.gru(x, hx, params, train=True, key="unused"), want, 0)
 
 
+TRAINED = Case("lstm", num_layers=2)
+
+
+@pytest.fixture(scope="module")
+def trained_by_pytorch():
+    """The twenty losses and the last parameters."""
+    (x, hx, params), _, (target, _) = draw(TRAINED)
+    layer, inputs, losses = torch_layer(TRAINED), doubles((x, hx)), []
+    layer.load_state_dict(doubles(params))
+    adam = torch.optim.Adam(layer.parameters(), 0.01)
+    for _ in range(20):
+        adam.zero_grad()
+        (loss := ((layer(*inputs)[0] - torch.tensor(target)) ** 2).mean()).backward()
+        adam.step()
+        losses.append(loss.item())
+    return losses, dict(layer.state_dict())
+
+
 @everywhere
-def test_twenty_adam_steps_stay_with_pytorch(implementation):
-    case = Case("lstm", num_layers=2)
-    (x, hx, params), _, (target, _) = draw(case)
-    theirs, adam = doubles(params), optax.adam(0.01)
-    their_adam = torch.optim.Adam(theirs.values(), 0.01)
-    layer, inputs = torch_layer(case), doubles((x, hx))
+def test_twenty_adam_steps_stay_with_pytorch(implementation, trained_by_pytorch):
+    (x, hx, params), _, (target, _) = draw(TRAINED)
+    adam = optax.adam(0.01)
 
     def loss(params):
         y, _ = fnrnn.lstm(x, hx, params, implementation=implementation)
@@ -164,14 +179,9 @@ def test_twenty_adam_steps_stay_with_pytorch(implementation):
     moments, losses = adam.init(params), []
     for _ in range(20):
         params, moments, value = step(params, moments)
-        their_adam.zero_grad()
-        y, _ = torch.func.functional_call(layer, theirs, inputs)
-        (their_value := ((y - torch.tensor(target)) ** 2).mean()).backward()
-        their_adam.step()
-        assert_close(value, their_value.detach())
         losses.append(value)
     assert losses[-1] < 0.9 * losses[0]
-    assert_close(params, jax.tree.map(torch.Tensor.detach, theirs))
+    assert_close((losses, params), trained_by_pytorch)
 
 
 @pytest.mark.parametrize("mode", MODES)

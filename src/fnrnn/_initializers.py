@@ -57,7 +57,9 @@ class Initializers:
 
         if argument == "bias_init":
             box, value = call(key, shape)
-            return _rebox(box, value if name.startswith("bias_ih") else jnp.zeros_like(value))
+            # The sum puts a constant on the current mesh, where Flax needs it in order to shard it.
+            zeros = jnp.zeros(shape, dtype)
+            return _rebox(box, zeros + value if name.startswith("bias_ih") else zeros)
         gates = 1 if name.startswith("weight_hr") else len(layout.cell.gates)
         # Flax's initialisers assume (in, out), the transpose of PyTorch's layout.
         blocks = [call(k, (shape[1], shape[0] // gates)) for k in jax.random.split(key, gates)]

@@ -1,6 +1,7 @@
 """`fnrnn demo [FILE]`."""
 
 import argparse
+import re
 
 import jax
 import numpy as np
@@ -13,8 +14,8 @@ from rich.text import Text
 from fnrnn import _checks, _demo, _recurrence
 from fnrnn._backends import IMPLEMENTATIONS
 from fnrnn._backends.native import kernel_info
-from fnrnn._cli.info import print_facts
-from fnrnn._cli.notices import printable, warnings_as_notices
+from fnrnn._cli.info import print_facts, showable
+from fnrnn._cli.notices import warnings_as_notices
 
 _PROMPT_BYTES, _SAMPLE_BYTES = 64, 400
 
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
             "held-out": f"{bits:.2f} bits per byte (unigram baseline: {baseline:.2f})",
         }
         print_facts(console, results)
-        console.print(_sample(model, corpus))
+        console.print(_sample(console, model, corpus))
     return 0
 
 
@@ -87,10 +88,10 @@ def _describe_model(model: _demo.LanguageModel) -> str:
     return f"embedding, {layers}, GELU head: {count:,} parameters"
 
 
-def _sample(model: _demo.LanguageModel, corpus: _demo.Corpus) -> Panel:
+def _sample(console: Console, model: _demo.LanguageModel, corpus: _demo.Corpus) -> Panel:
     def shown(data: bytes) -> str:
-        lines = data.decode(corpus.encoding, "replace").replace("\r\n", "\n").expandtabs(4)
-        return "\n".join(map(printable, lines.replace("\r", "\n").split("\n")))
+        lines = re.split(r"\r\n?|\n", data.decode(corpus.encoding, "replace").expandtabs(4))
+        return "\n".join(showable(console, line) for line in lines)
 
     prompt = corpus.held_out[0, :_PROMPT_BYTES].tobytes()
     generated = _demo.sample(model, prompt, _SAMPLE_BYTES, jax.random.key(0))

@@ -40,13 +40,20 @@ def print_facts(console: Console, facts: Mapping[str, str]) -> None:
     """Print labels and values in two columns. Into a file or a pipe, each takes one line."""
     if not console.is_terminal:
         for label, value in facts.items():
-            print(f"{label:{_LABEL_WIDTH}}  {printable(value)}", file=console.file, flush=True)
+            print(
+                f"{label:{_LABEL_WIDTH}}  {showable(console, value)}", file=console.file, flush=True
+            )
         return
     labels = Column(style="bold", width=_LABEL_WIDTH)
     table = Table.grid(labels, Column(overflow="fold"), padding=(0, 2))
     for label, value in facts.items():
-        table.add_row(label, Text(printable(value)))
+        table.add_row(label, Text(showable(console, value)))
     console.print(table)
+
+
+def showable(console: Console, line: str) -> str:
+    """A line in which control characters, and those that the console lacks, are spelled out."""
+    return printable(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def _version(package: str) -> str:
@@ -62,4 +69,4 @@ def _devices() -> str:
         kinds = Counter(device.device_kind for device in jax.devices())
     except RuntimeError as error:  # A broken set-up is when this command is wanted most.
         return f"none: {error}"
-    return ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
+    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())

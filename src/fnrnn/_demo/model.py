@@ -47,8 +47,8 @@ class LanguageModel(nnx.Module):
 
     def __call__(self, tokens: Array, state: Array | None = None) -> tuple[Array, Array]:
         """The logits of the byte after each of these (T, B) bytes, and the state after them."""
-        features, state = self.gru(self.embed(tokens), state)
-        return self.head(self.gelu(self.mix(features))), state  # pyright: ignore[reportReturnType]
+        features, after = self.gru(self.embed(tokens), state)
+        return self.head(self.gelu(self.mix(features))), after
 
     def surprise(self, tokens: Array) -> Array:
         """The cross-entropy in bits of each of (T + 1, B) bytes but the first."""
@@ -58,7 +58,7 @@ class LanguageModel(nnx.Module):
 
 def bits_per_byte(model: LanguageModel, blocks: np.ndarray, scored: np.ndarray) -> float:
     """The mean surprise at the scored bytes of (B, T) blocks, each read from a zero state."""
-    bits = nnx.jit(LanguageModel.surprise)(model, blocks.T.astype(np.int32))
+    bits = nnx.jit(LanguageModel.surprise)(model, jnp.asarray(blocks.T, jnp.int32))
     return float(np.asarray(bits)[scored.T[1:]].mean())
 
 

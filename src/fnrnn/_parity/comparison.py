@@ -44,7 +44,7 @@ class Comparison:
         """Run the port, and judge it."""
         weights = self.pairing.differences()
         try:
-            port = self.ours.run(self.exact.outputs, self.cotangents)
+            port = self.ours.run(self.exact, self.cotangents)
         except Exception as error:  # Whatever stops the port where PyTorch runs is a finding.
             port, raised = Run(), f"the port raised {type(error).__name__}: {error}"
         else:
@@ -115,7 +115,7 @@ class Comparison:
 
     def _port_gradients(self, port: Run) -> dict[tuple[str, str], np.ndarray | None]:
         """The port's answer to each of PyTorch's gradients, if it had a backward pass."""
-        if not (port.gradients or port.input_gradients):
+        if port.shapes() != self.exact.shapes():
             return {}
         return {
             ("input_gradients", n): port.input_gradients[n] for n in self.exact.input_gradients

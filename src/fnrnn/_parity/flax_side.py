@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.core import Tracer
 
 from fnrnn import _checks
 from fnrnn._checkpoint.whole_model import _find_slots
@@ -33,7 +34,7 @@ class FlaxSide:
     arguments: Arguments
     keywords: dict[str, Any]
 
-    def run(self, exact: Named, cotangents: Named) -> Run:
+    def run(self, exact: Run, cotangents: Named) -> Run:
         """The outputs and, if they line up with PyTorch's, the gradients in Flax's layout."""
         names: list[str] = []
 
@@ -43,14 +44,14 @@ class FlaxSide:
                 variable.set_value(params[name])
             outputs = arrays_in(self._call(model, sources), "output")
             # A port may nest the same arrays differently.
-            renamed = outputs.keys() != exact.keys() and len(outputs) == len(exact)
-            names.extend(exact if renamed else outputs)
+            renamed = outputs.keys() != exact.outputs.keys() and len(outputs) == len(exact.outputs)
+            names.extend(exact.outputs if renamed else outputs)
             return [jnp.asarray(_padded(value)) for value in outputs.values()]
 
         params = {name: v.get_value() for name, v in parameters_of(self.module).items()}
         outputs, vjp = jax.vjp(forward, params, self._sources())
         run = Run(dict(zip(names, map(as_float64, outputs), strict=True)))
-        if {n: y.shape for n, y in run.outputs.items()} == {n: y.shape for n, y in exact.items()}:
+        if run.shapes() == exact.shapes():
             gradients = vjp(
                 [_cotangent(y, cotangents[n]) for n, y in zip(names, outputs, strict=True)]
             )
@@ -161,11 +162,11 @@ def _record_calls(module: Any, path: str, calls: list[Call]) -> None:
             outputs = float_arrays(result, self)
             return result
         finally:
-            if not any(isinstance(x, jax.core.Tracer) for x in inputs + (outputs or [])):
+            if not any(isinstance(x, Tracer) for x in inputs + (outputs or [])):
                 keep(args, kwargs, inputs, outputs)
             elif outputs is not None:  # under `nnx.jit` or `nnx.scan`
                 jax.debug.callback(partial(keep, (), {}), inputs, outputs)
 
     # Python looks `__call__` up on the class, so this one module gets a subclass of its own.
-    subclass = type(original)(original.__name__, (original,), {"__call__": __call__})
+    subclass = type(original.__name__, (original,), {"__call__": __call__})
     object.__setattr__(module, "__class__", subclass)

@@ -173,5 +173,6 @@ def _our_first_layers(stack: Stack, given: dict[str, Any], count: int) -> np.nda
     hx = _first_rows(given["hx"], stack, count)
     call = stack._call_arguments(given["input"], hx, given["lengths"], given["resets"], True, None)
     names = replace(stack._layout, num_layers=count).shapes()
-    output, _ = _ops.apply(**call | {"params": {name: call["params"][name] for name in names}})
+    call["params"] = {name: call["params"][name] for name in names}
+    output, _ = _ops.apply(**call)
     return as_float64(float_arrays(output, stack)[0])

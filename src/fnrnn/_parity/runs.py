@@ -41,6 +41,10 @@ class Run:
     gradients: Named = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each output."""
+        return {name: output.shape for name, output in self.outputs.items()}
+
     def find(self, path: str | None, index: int) -> Call | None:
         """The `index`-th call of a submodule, if there was one."""
         calls = [call for call in self.calls if call.path == path]
@@ -86,5 +90,5 @@ def as_float64(value: Any) -> np.ndarray:
     """A copy of a real PyTorch, JAX or NumPy array. A complex one gains a last axis of two."""
     array = np.asarray(_checks.array("an output", value))
     if np.iscomplexobj(array):
-        array = np.stack([array.real, array.imag], axis=-1)
+        array = np.stack([np.real(array), np.imag(array)], axis=-1)
     return array.astype(np.float64)

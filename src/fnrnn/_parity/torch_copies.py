@@ -52,10 +52,10 @@ def plain_copy(module: Any) -> Any:
 def cast(module: Any, dtype: torch.dtype) -> None:
     """Cast the parameters and buffers, and tensors that are held as plain attributes too."""
     module.to(dtype)
-    for attributes in map(vars, module.modules()):
-        for name, value in attributes.items():
+    for submodule in module.modules():
+        for name, value in vars(submodule).items():
             if isinstance(value, torch.Tensor) and value.is_floating_point():
-                attributes[name] = value.to("cpu", dtype)
+                setattr(submodule, name, value.to("cpu", dtype))
 
 
 def cast_value(value: Any, dtype: torch.dtype | None) -> Any:

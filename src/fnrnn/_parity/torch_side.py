@@ -130,8 +130,8 @@ def call(module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _parameters(module: Any) -> dict[str, inspect.Parameter]:
-    if isinstance(module, torch.jit.ScriptModule):
-        names = [argument.name for argument in module.forward.schema.arguments[1:]]
+    if schema := getattr(module.forward, "schema", None):  # TorchScript has no signature.
+        names = [argument.name for argument in schema.arguments[1:]]
         return {n: inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names}
     return dict(inspect.signature(module.forward).parameters)
 
@@ -170,10 +170,11 @@ def _padded(value: Any) -> torch.Tensor:
 def _arrays(value: Any, module: Any) -> list[np.ndarray]:
     """The floats in a value. Padding is NaN, which no comparison looks at."""
     first = getattr(module, "batch_first", False)
+    tensors = [x for x in arrays_in(value).values() if isinstance(x, torch.Tensor | PackedSequence)]
     return [
-        as_float64(pad_packed_sequence(x, first, np.nan)[0] if is_packed(x) else x)
-        for x in arrays_in(value).values()
-        if is_packed(x) or (isinstance(x, torch.Tensor) and x.is_floating_point())
+        as_float64(x if isinstance(x, torch.Tensor) else pad_packed_sequence(x, first, np.nan)[0])
+        for x in tensors
+        if x.data.is_floating_point()
     ]
 
 

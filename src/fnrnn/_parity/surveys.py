@@ -60,7 +60,7 @@ GRID = (
 
 def grid_cases() -> list[Case]:
     """A check of each configuration in the grid, on random weights."""
-    torch = require("torch", "fnrnn parity")
+    torch = require("torch", "Checking parity")
 
     def check(configuration: Configuration) -> ParityReport:
         kind, keywords, dtype, lengths = configuration
@@ -77,7 +77,7 @@ def file_cases(path: PathLike, name: str | None, overrides: Mapping[str, Any]) -
 
     The check of a layer that cannot be loaded raises, so that the others still run.
     """
-    require("torch", "fnrnn parity")
+    require("torch", "Checking parity")
     if name is not None:
         return [Case(name, partial(_check_stored, path, name, overrides))]
     with warnings.catch_warnings(record=True) as left_out:

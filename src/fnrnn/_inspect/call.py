@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.core import Tracer
 
 from fnrnn import _arguments, _checks, _packing
-from fnrnn._cells.cell import Arrays
 from fnrnn._nnx.layers import Stack
 from fnrnn._stack import Config, Operands
 
@@ -70,7 +70,7 @@ class Call:
             notes.append(f"dropout of {self.config.dropout:g}")
         return ", ".join(notes)
 
-    def result(self, output: Array, state: Arrays) -> tuple[Any, Any]:
+    def result(self, output: Array, state: Any) -> tuple[Any, Any]:
         """The stack's results in the form that the layer returns them."""
         output_as_given = output if self.packed is None else _packing.pack_like(output, self.packed)
         return output_as_given, state if len(state) > 1 else state[0]
@@ -101,7 +101,7 @@ def freeze(
             f"{type(layer).__module__}.{type(layer).__name__}."
         )
     arrays = jax.tree.leaves((nnx.state(layer), input, hx, lengths, resets))
-    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+    if any(isinstance(array, Tracer) for array in arrays):
         raise TypeError(f"{tool} needs concrete arrays: call it outside jit, grad and vmap.")
     copy, rngs = nnx.clone((layer, rngs))
     arguments = copy._call_arguments(input, hx, lengths, resets, deterministic, rngs)

@@ -36,7 +36,7 @@ class Trace(Report):
         self.output, self.state = call.result(*results)
         self.names = tuple(dict.fromkeys(self._cell.gates + self._cell.states))
         self.valid = call.valid if call.batched else call.valid[:, 0]
-        self._values = [
+        self._values: list[dict[str, Any]] = [
             {name: step.values[name] for name in self._cell.gates}
             | dict(zip(self._cell.states, step.after, strict=True))
             for step in steps
@@ -99,9 +99,9 @@ class Trace(Report):
 
     def _page(self) -> Page:
         gates, units = self._cell.gates, self._call.config.layout.state_sizes[0]
-        rows = []
+        rows, any_real = [], self._call.valid.any()
         for where in self._call.passes:
-            shares = [f"{self.saturation(name, *where):.1%}" for name in gates]
+            shares = [f"{self.saturation(n, *where):.1%}" if any_real else "n/a" for n in gates]
             dead = len(self.dead_units(*where))
             rows.append([pass_name(*where), *shares, f"{dead / units:.1%} ({dead} of {units})"])
         values = (value for direction in self._values for value in direction.values())

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from fnrnn._backends.reference import Probes, Step
 from fnrnn._inspect.call import Call, freeze
@@ -63,7 +62,7 @@ class _Suspect(NamedTuple):
     """A sequence of shape (T, B, width), or a parameter, which every step reads whole."""
 
     source: str
-    values: np.ndarray
+    values: Any
 
 
 def find_nonfinite(
@@ -102,7 +101,7 @@ def find_nonfinite(
     return next(_backward(call, differentiate(call, results, loss)), None)
 
 
-def _total(output: Any, state: Any) -> Array:
+def _total(output: Any, state: Any) -> Any:
     """Has the gradient of a sum, but is 0, so that the loss itself cannot overflow."""
     leaves = jax.tree.leaves((output, state))
     return sum((leaf - jax.lax.stop_gradient(leaf)).sum().astype("float32") for leaf in leaves)
@@ -188,7 +187,7 @@ def _in_state(
             yield Finding(source, backward, value, (unit,), *call.passes[number], None, row)
 
 
-def _by_gate(gates: tuple[str, ...], *joined: np.ndarray) -> Iterator[_Suspect]:
+def _by_gate(gates: tuple[str, ...], *joined: Any) -> Iterator[_Suspect]:
     parts = [np.split(values, len(gates), axis=-1) for values in joined]
     for name, *own in zip(gates, *parts, strict=True):
         yield from (_Suspect(f"gate {name}", values) for values in own)
@@ -201,7 +200,7 @@ def _own(call: Call, params: Mapping[str, Any], layer: int, reverse: bool) -> di
     return {name: np.asarray(params[name]) for name in names}
 
 
-def _rounded(call: Call, values: np.ndarray) -> np.ndarray:
+def _rounded(call: Call, values: Any) -> np.ndarray:
     """In the dtype of the products, where float16 overflows long before the float32 state."""
     with np.errstate(over="ignore"):
         return values.astype(call.dtype)

@@ -190,7 +190,7 @@ def test_resets_are_laid_out_like_the_data_or_packed():
 
 
 def test_a_module_casts_packed_input_and_takes_pytorchs():
-    layer = fnrnn.GRU(3, 4, batch_first=True, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    layer = fnrnn.GRU(3, 3, bias=False, batch_first=True, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     want, want_state = layer(X[:6, :, 0].swapaxes(0, 1), lengths=LENGTHS)
     ours = fnrnn.pack_padded_sequence(X[:, :, 0], LENGTHS, enforce_sorted=False)
     theirs = rnn.pack_padded_sequence(torch.tensor(X[:, :, 0]), LENGTHS, enforce_sorted=False)

@@ -91,12 +91,12 @@ def test_per_example_gradients_equal_a_loop_in_pytorch(implementation):
 
 
 def test_a_gradient_penalty_equals_pytorch(implementation):
-    case = Case("lstm")
+    case = Case("gru")
     (x, _, params), _, _ = draw(case)
 
     def penalty(params):
-        lstm = partial(fnrnn.lstm, hx=None, params=params, implementation=implementation)
-        return jnp.sum(jax.grad(lambda x: lstm(x)[0].sum())(x) ** 2)
+        gru = partial(fnrnn.gru, hx=None, params=params, implementation=implementation)
+        return jnp.sum(jax.grad(lambda x: gru(x)[0].sum())(x) ** 2)
 
     their_x, leaves = jax.tree.map(lambda a: torch.tensor(a).double().requires_grad_(), (x, params))
     y, _ = torch.func.functional_call(torch_layer(case), leaves, their_x)

@@ -17,7 +17,7 @@ from tests.oracle import Case, assert_close, draw, expected
 )
 def test_a_scanned_cell_equals_pytorchs_layer(kind, case, options):
     (x, hx, params), _, _ = draw(case)
-    cell = kind(11, 19, rngs=nnx.Rngs(0), **options)
+    cell = nnx.eval_shape(lambda: kind(11, 19, rngs=nnx.Rngs(0), **options))
     cell.load_state_dict({name.removesuffix("_l0"): value for name, value in params.items()})
 
     @nnx.scan(in_axes=(None, nnx.Carry, 0), out_axes=(nnx.Carry, 0))
@@ -31,5 +31,5 @@ def test_a_scanned_cell_equals_pytorchs_layer(kind, case, options):
 
 def test_a_nonlinearity_in_the_place_of_bias_warns():
     with pytest.warns(UserWarning, match="nonlinearity comes after its bias"):
-        cell = fnrnn.RNNCell(11, 19, "relu", rngs=nnx.Rngs(0))
+        cell = nnx.eval_shape(lambda: fnrnn.RNNCell(11, 19, "relu", rngs=nnx.Rngs(0)))
     assert (cell.bias, cell.nonlinearity) == (True, "tanh")

@@ -57,7 +57,9 @@ def test_every_option_reaches_the_function():
     options = {"bidirectional": True, "batch_first": True, "proj_size": 3, "cell_clip": (-0.2, 0.4)}
     case = Case("lstm", 4, 2, biases=(), lengths=True, resets=True, seed=3, **options)
     (x, hx, params), given, _ = draw(case)
-    layer = fnrnn.LSTM(11, 19, bias=False, checkpoint_every=2, rngs=nnx.Rngs(0), **options)
+    layer = nnx.eval_shape(
+        lambda: fnrnn.LSTM(11, 19, bias=False, checkpoint_every=2, rngs=nnx.Rngs(0), **options)
+    )
     layer.load_state_dict(params)
     assert_close(layer(x, hx, lengths=given["lengths"], resets=given["resets"]), expected(case)[0])
     layer.implementation, layer.precision = "reference", "high"

@@ -83,7 +83,10 @@ def partitioned(
                 summed = jax.tree.leaves([n for label, n in names.items() if label not in labels])
                 return lax.psum(result, tuple(summed)) if summed else result
 
-            return list(map(total, kernel(*shards), results))
+            # This is traced while compiling, under the caller's mesh. Explicit axes there would
+            # annotate the shards with shardings, which nothing removes at this stage.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return list(map(total, kernel(*shards), results))
 
         return (
             mesh,
@@ -92,7 +95,8 @@ def partitioned(
             tuple(_sharding(mesh, names, labels) for labels in operands),
         )
 
-    function = custom_partitioning(lambda *arrays: kernel(*arrays))
+    # `custom_partitioning` refuses a function with constants, but not one that calls such a `jit`.
+    function = custom_partitioning(lambda *arrays: jax.jit(kernel)(*arrays))
     function.def_partition(
         partition=partition,
         infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],

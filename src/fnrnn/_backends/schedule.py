@@ -70,6 +70,10 @@ class Schedule(NamedTuple):
         carry, ys = lax.scan(trip, carry, blocks, reverse=reverse)
         return carry, jax.tree.map(lambda a: lax.collapse(a, 0, 2), ys)
 
+    def weight(self, weight: Array) -> Array:
+        """`weight`, with as many columns as `operand` gives. Call this outside the loop."""
+        return widen(weight, 0, _aligned(weight.shape[-1])) if self.fuse else weight
+
     def operand(self, parts: Arrays, dtype: DTypeLike, state: Arrays) -> tuple[Array, Arrays]:
         """`parts` side by side in `dtype`, ready for a step's product, and `state` unchanged.
 
@@ -77,16 +81,17 @@ class Schedule(NamedTuple):
         own, or recomputes it from the top of the trip in every step. A barrier makes it write
         each array. It writes arrays together only if they have one shape and none is a
         concatenation, so the parts are padded and summed, and the state is padded to match.
+        Zeros may follow the last part.
         """
         if not self.fuse:
             return lax.concatenate(parts, parts[0].ndim - 1).astype(dtype), state
         size = parts[0].shape[-1]
-        width = size * len(parts)
-        first, *others = (_widen(part, index * size, width) for index, part in enumerate(parts))
+        width = _aligned(size * len(parts))
+        first, *others = (widen(part, index * size, width) for index, part in enumerate(parts))
         joined = sum(others, first).astype(dtype)
         # A projected state has a width of its own, and comes from a product, not from this kernel.
         riders = [
-            _widen(s, 0, width) if s.shape[-1] == size and s is not joined else None for s in state
+            widen(s, 0, width) if s.shape[-1] == size and s is not joined else None for s in state
         ]
         written, riders = lax.optimization_barrier((joined, riders))
         return written, tuple(
@@ -96,7 +101,7 @@ class Schedule(NamedTuple):
 
 
 CPU = Schedule(unroll=1, hoist=False, fuse=False)
-ACCELERATOR = Schedule(unroll=16, hoist=True, fuse=True)
+ACCELERATOR = Schedule(unroll=20, hoist=True, fuse=True)
 
 
 def for_platform(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -105,7 +110,16 @@ def for_platform(function: Callable[..., Any], *arguments: Any) -> Any:
     return lax.platform_dependent(*arguments, cpu=on_cpu, default=elsewhere)
 
 
-def _widen(array: Array, start: int, width: int) -> Array:
+def _aligned(width: int) -> int:
+    """`width`, up to an eighth larger, so that it can be halved until at most 16 is left.
+
+    XLA splits a product's sum among blocks of threads. A sum that does not divide evenly costs a
+    kernel in every step, to pad it.
+    """
+    return width + -width % (1 << max(width.bit_length() - 4, 0))
+
+
+def widen(array: Array, start: int, width: int) -> Array:
     """`array` at `start` in a feature axis of `width` zeros."""
     if array.shape[-1] == width:
         return array

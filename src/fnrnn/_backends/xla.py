@@ -6,15 +6,16 @@ after the backward loop, which on a mesh also puts their all-reduce outside it. 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fnrnn._backends.problem import Inputs, Layer, Outputs, saved_names, state_dtype
-from fnrnn._backends.schedule import Schedule, for_platform
+from fnrnn._backends.schedule import Schedule, for_platform, widen
 from fnrnn._backends.steps import (
     Steps,
     from_steps,
@@ -68,9 +69,9 @@ def backward(layer: Layer, inputs: Inputs, y: Array, saved: Saved, d_out: Output
         (to_steps(layer, inputs, d, own), (inputs.weights[d], inputs.states[d], d_out.states[d]))
         for d, own in enumerate(kept)
     ]
-    (dx, *others), gradients = _together(layer, partial(_scan_backward, layer), directions)
+    dxs, gradients = _together(layer, partial(_scan_backward, layer), directions)
     d_states, d_weights = zip(*gradients, strict=True)
-    return Inputs(sum(others, dx).astype(inputs.x.dtype), d_states, d_weights)
+    return Inputs(reduce(jnp.add, dxs).astype(inputs.x.dtype), d_states, d_weights)
 
 
 def _scan_forward(
@@ -78,24 +79,31 @@ def _scan_forward(
 ) -> tuple[tuple[Array, Array | None], Arrays]:
     cell, linear = layer.cell, partial(_linear, layer)
     names, dtype = saved_names(cell, w) if save else (), w.weight_hh.dtype
+    w_hh = schedule.weight(w.weight_hh)
+    w_hr = None if w.weight_hr is None else schedule.weight(w.weight_hr)
 
     def step(state: Arrays, now: Steps) -> tuple[Arrays, tuple[Array, Array | None]]:
         h, state = schedule.operand((restarted(now.restart, state[0]),), dtype, state)
         a = now.x if schedule.hoist else linear(now.x, w.weight_ih, w.bias_ih)
-        u = linear(h, w.weight_hh, w.bias_hh)
+        u = linear(h, w_hh, w.bias_hh)
         before = restarted(now.restart, state)
         values = cell.step(_split(a, cell.gates), _split(u, cell.gates), before, layer.clip)
         h, *rest = (values[name] for name in cell.states)
-        if w.weight_hr is not None:
+        if w_hr is not None:
             h, rest = schedule.operand((h,), dtype, tuple(rest))
-            h = linear(h, w.weight_hr)
+            h = linear(h, w_hr)
         saved = jnp.concatenate([values[name] for name in names], axis=-1) if names else None
-        return if_valid(now.valid, (h, *rest), state), if_valid(now.valid, (h, saved))
+        state = if_valid(now.valid, (h, *rest), state)
+        return state, (state[0], saved)
 
     if schedule.hoist:
         steps = steps._replace(x=linear(steps.x, w.weight_ih, w.bias_ih))
-    final, (y, saved) = schedule.scan(step, initial, steps)
-    return (y, saved), final
+    final, sequences = schedule.scan(step, initial, steps)
+    sequences = if_valid(steps.valid, sequences)
+    if schedule.fuse and steps.valid is not None:
+        # Masked once, in place. Without the barrier, each reader masks a copy of its own.
+        sequences = lax.optimization_barrier(sequences)
+    return sequences, final
 
 
 def _scan_backward(
@@ -103,6 +111,7 @@ def _scan_backward(
 ) -> tuple[Array, tuple[Arrays, Weights]]:
     cell, linear, outer = layer.cell, partial(_linear, layer), partial(_outer, layer)
     names, dtype = saved_names(cell, w), w.weight_hh.dtype
+    w_hh = schedule.weight(w.weight_hh.T)
 
     def named(y: Array, saved: Array | None) -> dict[str, Array]:
         return {"h": y} | dict(zip(names, _split(saved, names) if names else (), strict=True))
@@ -121,7 +130,8 @@ def _scan_backward(
         if schedule.fuse:
             # The next kernel works out the rest again, from the state that this one writes.
             das, dus, direct = derivative(*d_state)
-        d_before = restarted(restart, (direct[0] + linear(du, w.weight_hh.T), *direct[1:]))
+        d_before = restarted(restart, (direct[0] + linear(du, w_hh), *direct[1:]))
+        du = lax.slice_in_dim(du, 0, len(w.weight_hh), axis=-1)
         # A gate that only adds `a` to `u` has one gradient for both, which is stacked once.
         own = tuple(None if a is u else a.astype(dtype) for a, u in zip(das, dus, strict=True))
         dh = None if w.weight_hr is None else d_state[0]
@@ -132,10 +142,7 @@ def _scan_backward(
     before = states_before(steps, initial, (y, *(values[name] for name in cell.states[1:])))
     scanned = (steps.valid, steps.restart, steps.kept, before)
     d_initial, (du, own, dh) = schedule.scan(step, d_final, scanned, reverse=True)
-    da = du
-    for index, gate in enumerate(own):
-        if gate is not None:
-            da = lax.dynamic_update_slice_in_dim(da, gate, index * gate.shape[-1], da.ndim - 1)
+    da = _replace_gates(du, own)
     d_weights = Weights(
         outer(da, steps.x, w.weight_ih),
         outer(du, before[0], w.weight_hh),
@@ -209,3 +216,14 @@ def _total(dy: Array, bias: Array | None) -> Array | None:
 
 def _split(joined: Any, names: tuple[str, ...]) -> Arrays:
     return tuple(jnp.split(joined, len(names), axis=-1))
+
+
+def _replace_gates(joined: Array, gates: tuple[Array | None, ...]) -> Array:
+    """`joined`, with the `gates` that are not None in their places. A concatenation copies more."""
+    *front, width = joined.shape
+    size = width // len(gates)
+    for index, gate in enumerate(gates):
+        if gate is not None:
+            here = np.arange(width).reshape(*[1] * len(front), width) // size == index
+            joined = jnp.where(here, widen(gate, index * size, width), joined)
+    return joined

@@ -1,0 +1,146 @@
+"""Count the kernels that fnrnn and Flax launch on an H100. It needs no GPU, and times no kernel.
+
+It needs `jax[cuda12]`, which takes 6 GB, so give it an environment of its own:
+
+    PYTHONPATH=src python -m benchmarks.gpu.count
+
+It prints a Markdown table, and fails if fnrnn exceeds a limit.
+"""
+
+import argparse
+import os
+import sys
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import fnrnn
+from benchmarks.gpu import h100, programs
+from benchmarks.gpu.programs import Case
+
+SIZES = (128, 32, 128, 256)
+VARIANTS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "lengths": {"lengths": True},
+    "resets": {"resets": True},
+    "bidirectional": {"bidirectional": True},
+    "bfloat16": {"dtype": "bfloat16"},
+    "float16": {"dtype": "float16"},
+}
+OTHER_SIZES = [(127, 32, 128, 256), (100, 1, 64, 128), (35, 20, 650, 650), (2000, 8, 16, 32)]
+# In launches per step, for inference and for training.
+LIMITS = (2.5, 5.5)
+MASK_ALLOWANCE = 0.5
+BIDIRECTIONAL_FACTOR = 1.25
+COMPILE_FACTOR = 5
+HALF_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+
+
+class Count(NamedTuple):
+    """What one compiled program costs. `seconds` is the CPU time to trace, lower and compile it."""
+
+    per_step: float
+    megabytes: float
+    seconds: float
+    products: set[tuple[str, ...]]
+
+
+@cache
+def count(make: Any, case: Case, training: bool) -> Count:
+    """Compile the program `make(case)`."""
+    program = make(case)
+    start = _cpu_seconds()
+    compiled = h100.build(program.function(training), *program.arguments)
+    seconds = _cpu_seconds() - start
+    hlo, memory = compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
+    return Count(
+        h100.launches(hlo).total() / case.sizes[0], memory / 1e6, seconds, h100.products(hlo)
+    )
+
+
+def _cpu_seconds() -> float:
+    """XLA runs CUDA's assembler as a child process, so those count too."""
+    return sum(os.times()[:4])
+
+
+def excesses(case: Case, training: bool) -> list[str]:
+    """The limits that fnrnn exceeds."""
+    ours, flax = count(programs.ours, case, training), count(programs.flax, case, training)
+    limit = LIMITS[training]
+    if case.lengths or case.resets or case.bidirectional:
+        plain = count(programs.ours, Case(case.mode, case.sizes), training).per_step
+        limit = plain * BIDIRECTIONAL_FACTOR if case.bidirectional else plain + MASK_ALLOWANCE
+    found = []
+    if ours.per_step > limit:
+        found.append(f"{ours.per_step:.2f} launches per step, over {limit:.2f}")
+    if ours.seconds > COMPILE_FACTOR * flax.seconds:
+        found.append(f"{ours.seconds / flax.seconds:.1f} times Flax's compile time")
+    if (half := HALF_TYPES.get(case.dtype)) and ours.products != {(half, half, "f32")}:
+        found.append(f"products of the types {sorted(ours.products)}")
+    return [f"{case}, {'training' if training else 'inference'}: {text}" for text in found]
+
+
+def row(label: str, case: Case) -> str:
+    """A line of the table, with fnrnn before Flax in each column."""
+    inference, training = (
+        [count(make, case, training) for make in (programs.ours, programs.flax)]
+        for training in (False, True)
+    )
+    columns = [
+        " / ".join(f"{c.per_step:.2f}" for c in inference),
+        " / ".join(f"{c.per_step:.2f}" for c in training),
+        " / ".join(f"{c.megabytes:.1f}" for c in training),
+        " / ".join(f"{c.seconds:.1f}" for c in training),
+    ]
+    return f"| `{case.mode}` | {label} | {' | '.join(columns)} |"
+
+
+def gelu_launches(approximate: str, dtype: str) -> int:
+    """The kernels of `gelu` and its gradient together."""
+
+    def both(x: jax.Array, dy: jax.Array) -> Any:
+        y, vjp = jax.vjp(partial(fnrnn.gelu, approximate=approximate, implementation="xla"), x)
+        return y, vjp(dy)
+
+    x = jax.ShapeDtypeStruct((4096, 1024), jnp.dtype(dtype))
+    return h100.launches(h100.build(both, x, x).as_text()).total()
+
+
+def main() -> int:
+    """Print the table, then each limit that is exceeded."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    modes = list(programs.FLAX_CELLS)
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--sizes", nargs=4, type=int, metavar=tuple("TBIH"), help="only these")
+    options = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        h100.device()
+    except ImportError as error:
+        parser.error(str(error))
+
+    # This comes first, so that the compiler's start is not charged to a layer.
+    gelu = max(gelu_launches(a, d) for a in ("none", "tanh") for d in ("float32", "bfloat16"))
+    problems = [f"gelu: {gelu} launches, over 1"] if gelu > 1 else []
+    print(f"gelu with its gradient: {gelu} launch. Each column below is fnrnn / Flax.\n")
+    print("| Cell | Case | Launches, inference | Launches, training | Memory, MB | Compile, s |")
+    print("|---|---|---|---|---|---|")
+    for mode in options.modes:
+        plain = Case(mode, tuple(options.sizes or SIZES))
+        cases = {name: replace(plain, **VARIANTS[name]) for name in options.variants}
+        if not options.sizes:
+            cases |= {", ".join(map(str, s)): replace(plain, sizes=s) for s in OTHER_SIZES}
+        for label, case in cases.items():
+            print(row(label, case), flush=True)
+            problems += excesses(case, False) + excesses(case, True)
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fnrnn._backends.problem import Inputs, Layer
@@ -49,12 +50,14 @@ def pad_steps(steps: Steps, count: int) -> Steps:
     """Add `count` steps of padding at the end."""
     if count == 0:
         return steps
-    if steps.valid is None:
-        steps = steps._replace(valid=jnp.ones_like(steps.x[..., 0], bool))
-    return jax.tree.map(
+    padded = jax.tree.map(
         lambda a: lax.pad(a, jnp.zeros((), a.dtype), [(0, count, 0)] + [(0, 0, 0)] * (a.ndim - 1)),
         steps,
     )
+    if steps.valid is not None:
+        return padded
+    valid = np.arange(len(padded.x)) < len(steps.x)
+    return padded._replace(valid=jnp.asarray(valid.reshape(-1, *[1] * (steps.x.ndim - 2))))
 
 
 def states_before(steps: Steps, initial: Arrays, after: Arrays) -> Arrays:

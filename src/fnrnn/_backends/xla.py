@@ -56,7 +56,8 @@ def forward(layer: Layer, inputs: Inputs, save: bool) -> tuple[Outputs, Saved]:
         (to_steps(layer, inputs, d), (inputs.weights[d], inputs.states[d]))
         for d in range(len(layer.reverse))
     ]
-    sequences, states = _together(layer, partial(_scan_forward, layer, save), directions)
+    scan = partial(_scan_forward, layer, save, inputs.lengths is not None)
+    sequences, states = _together(layer, scan, directions)
     ys, saved = zip(*sequences, strict=True)
     return Outputs(jnp.concatenate(ys, axis=-1), states), saved
 
@@ -75,7 +76,13 @@ def backward(layer: Layer, inputs: Inputs, y: Array, saved: Saved, d_out: Output
 
 
 def _scan_forward(
-    layer: Layer, save: bool, schedule: Schedule, steps: Steps, w: Weights, initial: Arrays
+    layer: Layer,
+    save: bool,
+    ragged: bool,
+    schedule: Schedule,
+    steps: Steps,
+    w: Weights,
+    initial: Arrays,
 ) -> tuple[tuple[Array, Array | None], Arrays]:
     cell, linear = layer.cell, partial(_linear, layer)
     names, dtype = saved_names(cell, w) if save else (), w.weight_hh.dtype
@@ -99,10 +106,10 @@ def _scan_forward(
     if schedule.hoist:
         steps = steps._replace(x=linear(steps.x, w.weight_ih, w.bias_ih))
     final, sequences = schedule.scan(step, initial, steps)
-    sequences = if_valid(steps.valid, sequences)
-    if schedule.fuse and steps.valid is not None:
-        # Masked once, in place. Without the barrier, each reader masks a copy of its own.
-        sequences = lax.optimization_barrier(sequences)
+    if ragged:  # The padding that fills the last trip is cut off instead.
+        sequences = if_valid(steps.valid, sequences)
+        # Without a barrier, each reader would mask a copy of its own.
+        sequences = lax.optimization_barrier(sequences) if schedule.fuse else sequences
     return sequences, final
 
 

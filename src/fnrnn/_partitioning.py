@@ -108,7 +108,8 @@ def partitioned(
     def with_automatic_axes(*arrays: Array) -> list[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
             specs = [aval.sharding.spec for aval in ctx.avals_out]
-            return jax.sharding.auto_axes(function, out_sharding=specs)(*arrays)
+            automatic: Any = jax.sharding.auto_axes(function, out_sharding=specs)
+            return automatic(*arrays)
 
     return with_automatic_axes
 

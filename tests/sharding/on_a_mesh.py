@@ -199,3 +199,18 @@ def test_the_accelerator_schedule(axes, monkeypatch):
 def test_ordinary_autodiff_sums_in_every_step():
     with pytest.raises(AssertionError, match="summed in a loop"):
         check("bidirectional", "reference", "automatic")
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("implementation", ["xla", "native"])
+def test_time_features_and_weights_may_be_sharded_too(implementation, kind):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
+    params, data = init("rnn_tanh", 4, 6), {"x": normal(4, 3, 4), "hx": normal(1, 3, 6)}
+
+    def run(implementation, params, data):
+        return with_gradients(partial(bidirectional, implementation, key=None))(params, data)
+
+    expected = run("reference", params, data)
+    with jax.set_mesh(mesh):
+        data = jax.device_put(data, {"x": P("a", None, "b"), "hx": P(None, None, "a")})
+        assert_close(run(implementation, jax.device_put(params, P("b")), data), expected)

@@ -30,7 +30,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "bfloat16": {"dtype": "bfloat16"},
     "float16": {"dtype": "float16"},
 }
-OTHER_SIZES = [(127, 32, 128, 256), (100, 1, 64, 128), (35, 20, 650, 650), (2000, 8, 16, 32)]
+OTHER_SIZES = [
+    (127, 32, 128, 256),
+    (100, 1, 64, 128),
+    (35, 20, 650, 650),
+    (2000, 8, 16, 32),
+    (16, 32, 128, 256),
+]
 # In launches per step, for inference and for training.
 LIMITS = (2.5, 5.5)
 MASK_ALLOWANCE = 0.5

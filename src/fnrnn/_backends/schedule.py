@@ -67,7 +67,11 @@ class Schedule(NamedTuple):
             return carry, jax.tree.map(lambda *a: jnp.stack(a), *ys)
 
         blocks = jax.tree.map(lambda a: a.reshape(len(a) // size, size, *a.shape[1:]), xs)
-        carry, ys = lax.scan(trip, carry, blocks, reverse=reverse)
+        # XLA dissolves a loop of one trip. Fusing its steps with what lies around them would
+        # then take ten times as long to compile.
+        is_one_trip = len(jax.tree.leaves(xs)[0]) == size
+        fence = lax.optimization_barrier if is_one_trip else lambda arrays: arrays
+        carry, ys = fence(lax.scan(trip, carry, fence(blocks), reverse=reverse))
         return carry, jax.tree.map(lambda a: lax.collapse(a, 0, 2), ys)
 
     def weight(self, weight: Array) -> Array:

@@ -28,6 +28,11 @@ class Layer:
     clip: Clip = None
     precision: PrecisionLike = None
 
+    @property
+    def scope(self) -> str:
+        """The directions, as profiles and HLO name them."""
+        return "+".join("reverse" if reverse else "forward" for reverse in self.reverse)
+
 
 class Inputs(NamedTuple):
     """The arrays of a problem. The tuples have one entry for each direction.

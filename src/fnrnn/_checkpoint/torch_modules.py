@@ -29,7 +29,7 @@ def from_torch(module: Any, rngs: nnx.Rngs | None = None) -> Any:
     (5, True, True)
     """
     torch = require("torch", "from_torch")
-    module = _unwrap(module, torch)
+    module = unwrap(module, torch)
     kind = layers.find_kind(module, torch.nn)
     if kind is None:
         raise TypeError(
@@ -91,7 +91,7 @@ def as_stored(value: Any) -> Stored | Refused:
         return Refused(f"must be a dense, unquantised array, but is {layers.describe_type(value)}")
 
 
-def _unwrap(module: Any, torch: Any) -> Any:
+def unwrap(module: Any, torch: Any) -> Any:
     parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     while isinstance(module, parallel) or hasattr(module, "_orig_mod"):
         module = module.module if isinstance(module, parallel) else module._orig_mod

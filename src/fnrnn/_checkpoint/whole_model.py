@@ -15,7 +15,7 @@ from fnrnn._checkpoint.contents import Refused, Stored, Tensors
 from fnrnn._checkpoint.formats import PathLike, open_checkpoint
 from fnrnn._checkpoint.torch_modules import as_stored
 from fnrnn._errors import CheckpointError
-from fnrnn._nnx.base import _place_like
+from fnrnn._nnx.base import place_like
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
@@ -80,7 +80,7 @@ def load_into(
         raise TypeError(
             f"rename must be a function, or map strings to strings or None, but got {rename!r}."
         )
-    slots = dict(_find_slots(model, (), ()))
+    slots = dict(find_slots(model, (), ()))
     if isinstance(path_or_tensors, Mapping):
         values = _match(slots, dict(_flatten(path_or_tensors, "")), rename)
     elif isinstance(path_or_tensors, str | os.PathLike):
@@ -91,7 +91,7 @@ def load_into(
             "path_or_tensors must be a path or a mapping such as module.state_dict(), "
             f"but got {layers.describe_type(path_or_tensors)}."
         )
-    placed = [(variable, _place_like(array, _current(variable))) for variable, array in values]
+    placed = [(variable, place_like(array, _current(variable))) for variable, array in values]
     for variable, value in placed:
         variable.set_value(value)
 
@@ -104,7 +104,7 @@ def _flatten(tensors: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Sto
             yield f"{prefix}{key}", as_stored(value)
 
 
-def _find_slots(
+def find_slots(
     node: Any, path: tuple[str, ...], ancestors: tuple[int, ...]
 ) -> Iterator[tuple[str, _Slot]]:
     """Every variable under PyTorch's name for it. A shared one has several."""
@@ -122,7 +122,7 @@ def _find_slots(
     for key, child in children.items():
         child_path = (*path, names.get(str(key), str(key)))
         if not isinstance(child, nnx.Variable):
-            yield from _find_slots(child, child_path, (*ancestors, id(node)))
+            yield from find_slots(child, child_path, (*ancestors, id(node)))
         elif not isinstance(child, nnx.RngState) and child.get_value() is not None:
             yield ".".join(child_path), _Slot(child, key == "kernel" and key in names)
     if isinstance(node, nnx.BatchNorm):

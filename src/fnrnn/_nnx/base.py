@@ -128,7 +128,7 @@ class Recurrent(nnx.Module):
                 f"state_dict does not fit this {type(self).__name__}: {'; '.join(problems)}."
             )
         old = self._params()
-        placed = {name: _place_like(value, old[name]) for name, value in values.items()}
+        placed = {name: place_like(value, old[name]) for name, value in values.items()}
         for name, value in placed.items():
             if isinstance(param := getattr(self, name), nnx.Variable):
                 param.set_value(value)
@@ -169,7 +169,7 @@ def _value(param: Any) -> Any:
     return raw if isinstance(raw, jax.ShapeDtypeStruct) else param[...]
 
 
-def _place_like(value: Any, old: Any) -> Array:
+def place_like(value: Any, old: Any) -> Array:
     """A copy of `value` with the dtype of `old`, and on its devices if it has been placed."""
     new = jnp.array(value, old.dtype)
     sharding = None if isinstance(old, Tracer) else getattr(old, "sharding", None)

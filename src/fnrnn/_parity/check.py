@@ -10,7 +10,7 @@ from flax import nnx
 
 from fnrnn import _arguments, _checks
 from fnrnn._checkpoint.layers import TORCH_ARGUMENTS, describe_type, find_kind
-from fnrnn._checkpoint.torch_modules import _unwrap, from_torch
+from fnrnn._checkpoint.torch_modules import unwrap, from_torch
 from fnrnn._optional import require
 from fnrnn._parity.flax_side import FlaxSide, dtypes_of, parameters_of, port_value
 from fnrnn._parity.report import ParityReport
@@ -55,7 +55,7 @@ def check_parity(
         raise TypeError(
             f"torch_module must be a torch.nn.Module, but got {describe_type(torch_module)}."
         )
-    torch_module = _unwrap(torch_module, torch)
+    torch_module = unwrap(torch_module, torch)
     kind = find_kind(torch_module, torch.nn)
     _check_port(against, kind, torch_module)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.core import Tracer
 
 from fnrnn import _checks
-from fnrnn._checkpoint.whole_model import _find_slots
+from fnrnn._checkpoint.whole_model import find_slots
 from fnrnn._packing import PackedSequence, pad_packed_sequence
 from fnrnn._parity.runs import (
     Arguments,
@@ -100,7 +100,7 @@ def port_value(name: str, tensor: Any) -> Any:
 def parameters_of(model: nnx.Module) -> dict[str, nnx.Variable]:
     """Each variable that has a gradient, under the first of PyTorch's names for it."""
     found: dict[int, tuple[str, nnx.Variable]] = {}
-    for name, slot in _find_slots(model, (), ()):
+    for name, slot in find_slots(model, (), ()):
         if slot.variable is not None and _is_float(slot.variable.get_value()):
             found.setdefault(id(slot.variable), (name, slot.variable))
     return dict(found.values())

@@ -11,7 +11,7 @@ from flax import nnx
 
 from fnrnn import _checks
 from fnrnn._checkpoint import wrappers
-from fnrnn._checkpoint.whole_model import _find_slots
+from fnrnn._checkpoint.whole_model import find_slots
 from fnrnn._nnx.base import Recurrent
 from fnrnn._parity.flax_side import parameters_of, submodules
 from fnrnn._parity.report import Row
@@ -170,7 +170,7 @@ def _torch_weights(module: Any) -> Iterator[tuple[str, Weight]]:
 def _port_weights(port: nnx.Module) -> Iterator[Weight]:
     keys = {id(variable): name for name, variable in parameters_of(port).items()}
     gates = {path: m._layout.cell.gates for path, m in submodules(port) if isinstance(m, Recurrent)}
-    for name, slot in _find_slots(port, (), ()):
+    for name, slot in find_slots(port, (), ()):
         if slot.variable is not None and id(slot.variable) in keys:
             stored = np.asarray(slot.variable.get_value())
             axes = tuple(np.argsort(slot.axes(stored.ndim))) if slot.is_kernel else None

@@ -21,7 +21,8 @@ def run(layer: Layer, inputs: Inputs, required: bool) -> Outputs:
     """Run a layer on the kernel. Unless it is `required`, `xla` serves where the kernel cannot."""
     inference = _forward(layer, inputs, required, save=False)
     inference = replace(inference, derivative=partial(differentiable, layer, required))
-    return inference(Axes(inputs.x.ndim - 1, layer.time_axis), inputs)[0]
+    with jax.named_scope(layer.scope):
+        return inference(Axes(inputs.x.ndim - 1, layer.time_axis), inputs)[0]
 
 
 def differentiable(layer: Layer, required: bool, axes: Axes, wanted: Inputs, inputs: Inputs) -> Any:

@@ -75,13 +75,11 @@ FNRNN_INLINE void tile(InRows a, const Sweep& s, Index panel, OutRows c, const c
   }
   _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k, b += kPanel, ahead += pace) {
     if constexpr (kPanels == 1) __builtin_prefetch(ahead, 0, 2);
-    FNRNN_UNROLL for (int p = 0; p < kPanels; ++p) {
-      const Vec low = load(b + p * depth * kPanel), high = load(b + p * depth * kPanel + kLanes);
-      FNRNN_UNROLL for (int i = 0; i < kRows; ++i) {
-        const Vec factor = splat(rows[i][k * kStride]);
-        sums[i][2 * p] += factor * low;
-        sums[i][2 * p + 1] += factor * high;
-      }
+    // The tile's shorter side is the one that waits in registers.
+    FNRNN_UNROLL for (int n = 0; n < kRows * kVectors; ++n) {
+      const int i = kRows < kVectors ? n % kRows : n / kVectors;
+      const int v = kRows < kVectors ? n / kRows : n % kVectors;
+      sums[i][v] += splat(rows[i][k * kStride]) * load(b + v / 2 * depth * kPanel + v % 2 * kLanes);
     }
   }
   const auto write = [&](Index count, bool add) __attribute__((always_inline)) {

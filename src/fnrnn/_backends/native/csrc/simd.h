@@ -20,7 +20,7 @@
 
 #define FNRNN_INLINE inline __attribute__((always_inline))
 // Loops over a register tile must unroll, or the tile would live in memory.
-#define FNRNN_UNROLL _Pragma("GCC unroll 16")
+#define FNRNN_UNROLL _Pragma("GCC unroll 24")
 
 namespace fnrnn::FNRNN_ISA {
 

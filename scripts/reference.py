@@ -1,0 +1,92 @@
+"""Write docs/api.md from the docstrings: `python scripts/reference.py`."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import fnrnn
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+SECTIONS = {
+    "Functions": "gru lstm rnn_tanh rnn_relu gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell gelu",
+    "Parameters": "init_params flatten_params unflatten_params",
+    "NNX modules": "GRU LSTM RNN GRUCell LSTMCell RNNCell GELU",
+    "Linen modules": " ".join(f"linen.{name}" for name in fnrnn.linen.__all__),
+    "Sequences": "PackedSequence pack_padded_sequence pad_packed_sequence pack_sequence "
+    "unpack_sequence pad_sequence unpad_sequence",
+    "Weights and parity": "from_torch to_torch read_tensors list_layers LayerInfo load load_into "
+    "save check_parity ParityReport",
+    "Looking inside": "trace Trace gradient_flow find_nonfinite Finding explain Explanation "
+    "time_implementations",
+    "Errors": "ShapeError CheckpointError",
+}
+
+
+def entries(name: str) -> Iterator[tuple[str, Any]]:
+    """A public object, then the methods that fnrnn gives it."""
+    value: Any = fnrnn
+    for part in name.split("."):
+        value = getattr(value, part)
+    yield name, value
+    for member, function in inspect.getmembers(value, inspect.isfunction):
+        is_public = member == "__call__" or not member.startswith("_")
+        if inspect.isclass(value) and is_public and function.__module__.startswith("fnrnn"):
+            yield f"{name}.{member}", function
+
+
+def signature(value: Any) -> str:
+    """The parameters and their defaults, without annotations."""
+    function = value
+    if inspect.isclass(value):
+        if issubclass(value, Exception):
+            return ""
+        function = value.__new__ if issubclass(value, tuple) else value.__init__
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name not in ("self", "_cls", "parent")
+    ]
+    return re.sub(r"<class '(?:[\w.]*\.)?(\w+)'>", r"\1", str(inspect.Signature(parameters)))
+
+
+def _markdown(paragraph: str) -> str:
+    heading, _, body = paragraph.partition("\n")
+    if paragraph.startswith(">>>"):
+        return f"```pycon\n{paragraph}\n```"
+    if heading in ("Args:", "Attributes:", "Raises:"):
+        items = re.split(r"\n(?=\S)", textwrap.dedent(body))
+        pairs = (" ".join(item.split()).partition(": ") for item in items)
+        listed = "\n".join(f"- `{name}`: {text}" for name, _, text in pairs)
+        return f"Raises:\n\n{listed}" if heading == "Raises:" else listed
+    if heading == "Returns:":
+        return "Returns: " + " ".join(body.split())
+    return paragraph if paragraph.startswith((" ", "- ")) else " ".join(paragraph.split())
+
+
+def page() -> str:
+    """The reference. What several entries share stands under the first."""
+    parts = ["# API reference", "`scripts/reference.py` writes this page from the docstrings."]
+    methods, first_with = set(), {}
+    for section, names in SECTIONS.items():
+        parts.append(f"## {section}")
+        for public in names.split():
+            parts.append(f"### {public}")
+            for name, value in entries(public):
+                if value in methods or not value.__doc__:
+                    continue
+                methods.add(value)
+                call = textwrap.fill(name + signature(value), 100, subsequent_indent="    ")
+                parts.append(f"```text\n{call}\n```")
+                paragraphs = inspect.cleandoc(value.__doc__).split("\n\n")
+                owners = [first_with.setdefault(paragraph, name) for paragraph in paragraphs]
+                parts += [_markdown(p) for p in paragraphs if first_with[p] == name]
+                if shared := next((owner for owner in owners if owner != name), None):
+                    parts.append(f"The rest is as for `{shared}`.")
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -22,10 +22,6 @@ T next() {
   return value;
 }
 
-Index bytes(const Buffer& buffer) {
-  return buffer.size * (buffer.type == Type::kBool ? 1 : buffer.type == Type::kBfloat16 ? 2 : 4);
-}
-
 std::vector<Buffer> next_buffers() {
   std::vector<Buffer> buffers(next<std::size_t>());
   for (Buffer& buffer : buffers) buffer = {Type(next<int>()), next<Index>(), nullptr};
@@ -50,18 +46,19 @@ void serve(const std::string& instruction_set) {
   std::vector<std::unique_ptr<char[]>> memory;
   for (auto* buffers : {&call.arguments, &call.results}) {
     for (Buffer& buffer : *buffers) {
-      buffer.data = memory.emplace_back(new char[bytes(buffer)]).get();
+      buffer.data = memory.emplace_back(new char[buffer.bytes()]).get();
       // All ones is NaN, which shows up wherever the kernel reads before it writes.
-      std::memset(buffer.data, 0xff, bytes(buffer));
+      std::memset(buffer.data, 0xff, buffer.bytes());
     }
   }
-  for (Buffer& buffer : call.arguments) std::cin.read(static_cast<char*>(buffer.data), bytes(buffer));
+  for (Buffer& buffer : call.arguments)
+    std::cin.read(static_cast<char*>(buffer.data), buffer.bytes());
 
   name == "gelu" ? run_gelu(call, fields.at(0), fields.at(1)) : run_layer(call, name, shape, clip);
 
   for (std::thread& thread : threads) thread.join();
   for (std::size_t i = 0; i < answers; ++i) {
-    std::cout.write(static_cast<char*>(call.results[i].data), bytes(call.results[i]));
+    std::cout.write(static_cast<char*>(call.results[i].data), call.results[i].bytes());
   }
   std::cout.flush();
 }

@@ -20,8 +20,7 @@ class Arena {
   // A table of `rows` rows, each of `width` floats and room for a last whole vector.
   float** take_rows(Index rows, Index width) {
     // An odd number of cache lines apart, so that a column does not fall into one cache set.
-    constexpr Index kLine = 16;
-    const Index stride = (ceil_div(width, kLine) | 1) * kLine;
+    const Index stride = (ceil_div(width, kCacheLine) | 1) * kCacheLine;
     float** table = take<float*>(rows);
     float* data = take(rows * stride);
     for (Index i = 0; table && i < rows; ++i) table[i] = data + i * stride;

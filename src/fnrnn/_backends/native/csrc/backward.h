@@ -57,11 +57,11 @@ class Backward {
   };
 
   struct Workspace {
-    OutRows da, du;               // For a block. They are the same rows unless the cell splits them.
-    OutRows dh, dc;               // Carried from step to step.
-    OutRows d_projected;          // For a block.
-    OutRows d_unprojected;        // For a step.
-    float* packing;               // For the rows that a weight's gradient multiplies.
+    OutRows da, du;         // For a block. They are the same rows unless the cell splits them.
+    OutRows dh, dc;         // Carried from step to step.
+    OutRows d_projected;    // For a block.
+    OutRows d_unprojected;  // For a step.
+    float* packing;         // For the rows that a weight's gradient multiplies.
     WeightGradient gradients[3];  // Of ih, hh and hr.
   };
 
@@ -84,7 +84,8 @@ class Backward {
     // A direction's first slice writes the results, and the others keep sums of their own.
     if (!p_.wants_dw || job % plan_.slices == 0) return w;
     for (WeightGradient& gradient : w.gradients) {
-      float *weight = arena.take(gradient.outputs * gradient.inputs), *bias = arena.take(gradient.outputs);
+      float *weight = arena.take(gradient.outputs * gradient.inputs),
+            *bias = arena.take(gradient.outputs);
       if (gradient.weight) gradient.weight = weight;
       if (gradient.bias) gradient.bias = bias;
     }
@@ -102,7 +103,7 @@ class Backward {
     const auto add = [&](float* total, const float* part, Index size) {
       if (!total) return;
       team.split(size, 8, [&](Range range) {
-        for_each_vector(range, [&](Index i, Index lanes) __attribute__((always_inline)) {
+        for_each_vector(range, [&](Index i, Index lanes) FNRNN_LAMBDA {
           store(total + i, load(total + i, lanes) + load(part + i, lanes), lanes);
         });
       });
@@ -168,13 +169,16 @@ class Backward {
         if (!p.proj_size) continue;
         block.unprojected[block.size] = this->saved(position, Cell::kSaved);
         const float* dy = p.dy + this->y_index(position);
-        for (Index j = 0; j < p.proj_size; ++j) work.d_projected[block.size][j] = work.dh[i][j] + dy[j];
+        for (Index j = 0; j < p.proj_size; ++j)
+          work.d_projected[block.size][j] = work.dh[i][j] + dy[j];
       }
       if (p.proj_size) product(work.d_projected + first, rows, matrices.hr, {work.d_unprojected});
-      // A gate's gradient costs about as much as 32 multiply-adds, mostly in reading what was saved.
+      // A gate's gradient costs about as much as 32 multiply-adds, mostly in reading what was
+      // saved.
       team.split(ceil_div(p.hidden_size, kPanel), 32 * kGates * kPanel * rows, [&](Range bands) {
         const Range units{bands.begin * kPanel, std::min(bands.end * kPanel, p.hidden_size)};
         for (Index i = 0; i < rows; ++i) {
+          if (step > 0) prefetch(group.position(i, step - 1), units);
           differentiate(group, i, step, units, first + i, block.h_before[first + i]);
         }
       });
@@ -198,14 +202,14 @@ class Backward {
       const float *saved = this->saved(position), *c = c_before(group, i, step);
       float* dh = p.proj_size ? work.d_unprojected[i] : work.dh[i];
       float *dc = Cell::kHasC ? work.dc[i] : dh, *da = work.da[entry], *du = work.du[entry];
-      for_each_vector(units, [&](Index j, Index lanes) __attribute__((always_inline)) {
+      for_each_vector(units, [&](Index j, Index lanes) FNRNN_LAMBDA {
         Vec values[Cell::kSaved + 1], das[kGates], dus[kGates];
         FNRNN_UNROLL for (int s = 0; s < Cell::kSaved; ++s) {
           values[s] = load(saved + s * hidden + j, lanes);
         }
-        const Units before{load(h_before + j, lanes), load(c + j, lanes)};
-        const Units d_after{load(dh + j) + load(dy + j, lanes), load(dc + j)};
-        const Units d_before =
+        const Units<Vec> before{load(h_before + j, lanes), load(c + j, lanes)};
+        const Units<Vec> d_after{load(dh + j) + load(dy + j, lanes), load(dc + j)};
+        const Units<Vec> d_before =
             Cell::derivative(values, before, load(h + j, lanes), d_after, clip, das, dus);
         store(dh + j, d_before.h);
         if (Cell::kHasC) store(dc + j, d_before.c);
@@ -214,6 +218,16 @@ class Backward {
           if constexpr (Cell::kSplitsGradient) store(du + g * hidden + j, dus[g], lanes);
         }
       });
+    }
+
+    // A sequence's steps lie too far apart for the hardware to fetch the next one by itself.
+    FNRNN_INLINE void prefetch(Index position, Range units) const {
+      for (Index j = units.begin; j < units.end; j += kCacheLine) {
+        if (!p.proj_size) __builtin_prefetch(p.dy + this->y_index(position) + j, 0, 2);
+        FNRNN_UNROLL for (int s = 0; s < Cell::kSaved; ++s) {
+          __builtin_prefetch(this->saved(position, s) + j, 0, 2);
+        }
+      }
     }
 
     const float* c_before(const Group& group, Index i, Index step) const {
@@ -228,7 +242,8 @@ class Backward {
       const InRows outputs[] = {work.da, work.du, work.d_projected};
       const InRows inputs[] = {block.x, block.h_before, block.unprojected};
       for (int i = 0; i < 3; ++i) {
-        work.gradients[i].accumulate(outputs[i], inputs[i], block.size, has_gradients, work.packing, team);
+        work.gradients[i].accumulate(outputs[i], inputs[i], block.size, has_gradients, work.packing,
+                                     team);
       }
       has_gradients = true;
       block.size = 0;

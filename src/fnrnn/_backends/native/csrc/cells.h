@@ -1,4 +1,4 @@
-// The cells, on one vector of hidden units. Each mirrors its definition in fnrnn/_cells.
+// The cells, on a few hidden units. Each mirrors its definition in fnrnn/_cells.
 #pragma once
 
 #include "activations.h"
@@ -6,8 +6,9 @@
 namespace fnrnn::FNRNN_ISA {
 
 // A cell with one state ignores `c`.
+template <class V>
 struct Units {
-  Vec h, c;
+  V h, c;
 };
 
 // Every cell has
@@ -22,11 +23,13 @@ struct RnnTanh {
   static constexpr int kGates = 1, kSaved = 0;
   static constexpr bool kHasC = false, kSplitsGradient = false;
 
-  static FNRNN_INLINE Units step(const Vec* a, const Vec* u, Units, Clip, Vec*) {
-    return {tanh(a[0] + u[0]), Vec{}};
+  template <class V>
+  static FNRNN_INLINE Units<V> step(const V* a, const V* u, Units<V>, Clip, V*) {
+    return {tanh(a[0] + u[0]), V{}};
   }
 
-  static FNRNN_INLINE Units derivative(const Vec*, Units, Vec h, Units d, Clip, Vec* da, Vec*) {
+  static FNRNN_INLINE Units<Vec> derivative(const Vec*, Units<Vec>, Vec h, Units<Vec> d, Clip,
+                                            Vec* da, Vec*) {
     da[0] = d.h * (1 - h * h);
     return {Vec{}, Vec{}};
   }
@@ -37,11 +40,13 @@ struct RnnRelu {
   static constexpr int kGates = 1, kSaved = 0;
   static constexpr bool kHasC = false, kSplitsGradient = false;
 
-  static FNRNN_INLINE Units step(const Vec* a, const Vec* u, Units, Clip, Vec*) {
-    return {at_least(a[0] + u[0], 0), Vec{}};
+  template <class V>
+  static FNRNN_INLINE Units<V> step(const V* a, const V* u, Units<V>, Clip, V*) {
+    return {at_least(a[0] + u[0], 0), V{}};
   }
 
-  static FNRNN_INLINE Units derivative(const Vec*, Units, Vec h, Units d, Clip, Vec* da, Vec*) {
+  static FNRNN_INLINE Units<Vec> derivative(const Vec*, Units<Vec>, Vec h, Units<Vec> d, Clip,
+                                            Vec* da, Vec*) {
     da[0] = h <= 0 ? Vec{} : d.h;
     return {Vec{}, Vec{}};
   }
@@ -52,16 +57,17 @@ struct Gru {
   static constexpr int kGates = 3, kSaved = 4;
   static constexpr bool kHasC = false, kSplitsGradient = true;
 
-  static FNRNN_INLINE Units step(const Vec* a, const Vec* u, Units before, Clip, Vec* saved) {
-    const Vec r = saved[0] = sigmoid(a[0] + u[0]);
-    const Vec z = saved[1] = sigmoid(a[1] + u[1]);
-    const Vec n = saved[2] = tanh(a[2] + r * u[2]);
+  template <class V>
+  static FNRNN_INLINE Units<V> step(const V* a, const V* u, Units<V> before, Clip, V* saved) {
+    const V r = saved[0] = sigmoid(a[0] + u[0]);
+    const V z = saved[1] = sigmoid(a[1] + u[1]);
+    const V n = saved[2] = tanh(a[2] + r * u[2]);
     saved[3] = u[2];
-    return {n + z * (before.h - n), Vec{}};
+    return {n + z * (before.h - n), V{}};
   }
 
-  static FNRNN_INLINE Units derivative(const Vec* saved, Units before, Vec, Units d, Clip, Vec* da,
-                                       Vec* du) {
+  static FNRNN_INLINE Units<Vec> derivative(const Vec* saved, Units<Vec> before, Vec, Units<Vec> d,
+                                            Clip, Vec* da, Vec* du) {
     const Vec r = saved[0], z = saved[1], n = saved[2], u_n = saved[3];
     da[2] = d.h * (1 - z) * (1 - n * n);
     du[2] = da[2] * r;
@@ -76,18 +82,20 @@ struct Lstm {
   static constexpr int kGates = 4, kSaved = 5;
   static constexpr bool kHasC = true, kSplitsGradient = false;
 
-  static FNRNN_INLINE Units step(const Vec* a, const Vec* u, Units before, Clip clip, Vec* saved) {
-    const Vec i = saved[0] = sigmoid(a[0] + u[0]);
-    const Vec f = saved[1] = sigmoid(a[1] + u[1]);
-    const Vec g = saved[2] = tanh(a[2] + u[2]);
-    const Vec o = saved[3] = sigmoid(a[3] + u[3]);
-    const Vec c = saved[4] = clamp(f * before.c + i * g, clip.low, clip.high);
+  template <class V>
+  static FNRNN_INLINE Units<V> step(const V* a, const V* u, Units<V> before, Clip clip, V* saved) {
+    const V i = saved[0] = sigmoid(a[0] + u[0]);
+    const V f = saved[1] = sigmoid(a[1] + u[1]);
+    const V g = saved[2] = tanh(a[2] + u[2]);
+    const V o = saved[3] = sigmoid(a[3] + u[3]);
+    const V c = saved[4] = clamp(f * before.c + i * g, clip.low, clip.high);
     return {o * tanh(c), c};
   }
 
-  static FNRNN_INLINE Units derivative(const Vec* saved, Units before, Vec, Units d, Clip clip,
-                                       Vec* da, Vec*) {
-    const Vec i = saved[0], f = saved[1], g = saved[2], o = saved[3], squashed = tanh(saved[4]);
+  static FNRNN_INLINE Units<Vec> derivative(const Vec* saved, Units<Vec> before, Vec, Units<Vec> d,
+                                            Clip clip, Vec* da, Vec*) {
+    const Vec i = saved[0], f = saved[1], g = saved[2], o = saved[3];
+    const Vec squashed = tanh(from_parts<1>([&](int) { return saved[4]; })).part[0];
     const Vec unclipped = f * before.c + i * g;
     const auto clipped = (unclipped < clip.low) | (unclipped > clip.high);
     const Vec dc = clipped ? Vec{} : d.c + d.h * o * (1 - squashed * squashed);

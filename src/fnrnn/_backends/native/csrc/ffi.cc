@@ -1,9 +1,10 @@
 // The library's exports: handlers for XLA, and two queries for Python.
+#include "xla/ffi/api/ffi.h"
+
 #include <exception>
 #include <new>
 
 #include "kernel.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace fnrnn {
 namespace {
@@ -62,7 +63,11 @@ ffi::Error gelu(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remaini
 }
 
 auto binding() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<std::string_view>("instruction_set");
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<std::string_view>("instruction_set");
 }
 
 }  // namespace

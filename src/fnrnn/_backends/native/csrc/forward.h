@@ -10,7 +10,8 @@ namespace fnrnn::FNRNN_ISA {
 template <class Cell>
 class Forward {
  public:
-  Forward(const Problem& problem, Arena& arena) : p_(problem), plan_(p_, kGates), batch_(p_, arena) {
+  Forward(const Problem& problem, Arena& arena)
+      : p_(problem), plan_(p_, kGates), batch_(p_, arena) {
     for (Index d = 0; d < p_.directions; ++d) {
       const Weights<const float>& w = p_.direction[d].weights;
       Linears& linears = linears_[d];
@@ -130,20 +131,20 @@ class Forward {
       const float* c_before = this->restarts(position) ? this->zeros : c;
       float* h = p.proj_size ? work.unprojected[i] : this->y(position);
       float* saved = direction.saved ? this->saved(position) : nullptr;
-      for_each_vector(units, [&](Index j, Index lanes) __attribute__((always_inline)) {
-        Vec as[kGates], us[kGates], values[Cell::kSaved + 1];
+      for_each_place<4>(units, [&](auto place) FNRNN_LAMBDA {
+        using V = typename decltype(place)::Value;
+        V as[kGates], us[kGates], values[Cell::kSaved + 1];
         FNRNN_UNROLL for (int g = 0; g < kGates; ++g) {
-          as[g] = load(a + j * kGates + g * kLanes, lanes);
-          us[g] = load(u + j * kGates + g * kLanes, lanes);
+          as[g] = place.read(a + g * kLanes, kGates);
+          us[g] = place.read(u + g * kLanes, kGates);
         }
-        const Units before{load(h_before + j, lanes), Cell::kHasC ? load(c_before + j, lanes) : Vec{}};
-        const Units after = Cell::step(as, us, before, clip, values);
-        store(h + j, after.h, lanes);
-        if (Cell::kHasC) store(c + j, after.c);
+        const Units<V> before{place.read(h_before), Cell::kHasC ? place.read(c_before) : V{}};
+        const Units<V> after = Cell::step(as, us, before, clip, values);
+        place.write(h, after.h);
+        if (Cell::kHasC) place.write(c, after.c);
         if (!saved) return;
-        FNRNN_UNROLL for (int s = 0; s < Cell::kSaved; ++s) {
-          store(saved + s * hidden + j, values[s], lanes);
-        }
+        FNRNN_UNROLL for (int s = 0; s < Cell::kSaved; ++s)
+            place.write(saved + s * hidden, values[s]);
       });
       if (saved && p.proj_size) {
         std::copy(h + units.begin, h + units.end, saved + Cell::kSaved * hidden + units.begin);

@@ -1,5 +1,7 @@
 #include "kernel.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -9,8 +11,8 @@
 
 namespace fnrnn {
 
-#define FNRNN_DECLARE(isa)        \
-  namespace isa {                 \
+#define FNRNN_DECLARE(isa)       \
+  namespace isa {                \
   extern const Variant kVariant; \
   }
 FNRNN_DECLARE(avx512)
@@ -127,6 +129,20 @@ Problem read_problem(Reader& in, Reader& out, const CellKernel& cell, const Shap
   return p;
 }
 
+// Large results are often fresh from the system, and faulting them in 4 KB at a time can take as
+// long as computing them. NumPy gives the same advice for its arrays.
+void advise_huge_pages([[maybe_unused]] const std::vector<Buffer>& buffers) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Index kHugePage = 2 << 20;
+  for (const Buffer& buffer : buffers) {
+    const auto address = reinterpret_cast<std::intptr_t>(buffer.data);
+    const Index first = round_up(address, kHugePage);
+    const Index bytes = (address + buffer.bytes() - first) / kHugePage * kHugePage;
+    if (bytes > 0) madvise(reinterpret_cast<void*>(first), bytes, MADV_HUGEPAGE);
+  }
+#endif
+}
+
 constexpr Index kMaxThreads = 4096;
 
 }  // namespace
@@ -150,7 +166,8 @@ Shape read_shape(const Index* fields, std::size_t count) {
   constexpr double kMaxElements = 1e15;
   const double widest = static_cast<double>(std::max({s.input_size, s.hidden_size, s.proj_size}));
   const double positions = static_cast<double>(s.outer) * s.steps * s.inner;
-  if (std::max(positions * widest, widest * s.hidden_size) > kMaxElements) fail("the problem is too large");
+  if (std::max(positions * widest, widest * s.hidden_size) > kMaxElements)
+    fail("the problem is too large");
   return s;
 }
 
@@ -170,6 +187,7 @@ void run_layer(const Call& call, std::string_view cell_name, const Shape& shape,
   in.finish();
   out.finish();
   const FlushSubnormals flush;
+  advise_huge_pages(call.results);
   cell.run(problem, scratch, call.schedule);
 }
 
@@ -189,12 +207,13 @@ void run_gelu(const Call& call, bool tanh, Index threads) {
                             out.take<void>("the result", size, type)};
   in.finish();
   out.finish();
-  // A thread is worth waking for this many elements. Shares begin on whole pages.
+  // A thread is worth waking for this many elements. Shares begin on whole pages, and an element
+  // costs about as much as 32 multiply-adds.
   constexpr Index kLeastShare = 1 << 17, kPage = 2048;
   const FlushSubnormals flush;
+  advise_huge_pages(call.results);
   Team team(std::clamp<Index>(size / kLeastShare, 1, threads), call.schedule);
-  team.run(team.size(), [&](Index member) {
-    const Range pages = share(ceil_div(size, kPage), member, team.size());
+  team.split(ceil_div(size, kPage), 32 * kPage, [&](Range pages) {
     variant.gelu(problem, {pages.begin * kPage, std::min(pages.end * kPage, size)});
   });
 }

@@ -17,6 +17,8 @@ struct Buffer {
   Type type;
   Index size;
   void* data;
+
+  Index bytes() const { return size * (type == Type::kBool ? 1 : type == Type::kBfloat16 ? 2 : 4); }
 };
 
 struct Call {

@@ -51,7 +51,7 @@ class Linear {
  private:
   // Unpacked, each sum ends in a horizontal addition. For a few rows, or a great depth, that costs
   // less than packing.
-  static constexpr Index kDepthPerUnpackedRow = 16;
+  static constexpr Index kDepthPerUnpackedRow = 7;
 
   Range panels_of(Range bands) const {
     return {bands.begin * gates_, std::min(bands.end * gates_, packed_.panels())};
@@ -85,7 +85,7 @@ class Linear {
       w[j] = weight_ + (gate * units_ + unit + std::min(j, count - 1)) * depth;
     }
     Vec sums[kRows][4] = {};
-    const auto accumulate = [&](Index k, Index lanes) __attribute__((always_inline)) {
+    const auto accumulate = [&](Index k, Index lanes) FNRNN_LAMBDA {
       Vec inputs[kRows];
       FNRNN_UNROLL for (int i = 0; i < kRows; ++i) inputs[i] = load(x[i] + k, lanes);
       FNRNN_UNROLL for (int j = 0; j < 4; ++j) {

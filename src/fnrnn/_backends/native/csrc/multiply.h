@@ -82,7 +82,7 @@ FNRNN_INLINE void tile(InRows a, const Sweep& s, Index panel, OutRows c, const c
       sums[i][v] += splat(rows[i][k * kStride]) * load(b + v / 2 * depth * kPanel + v % 2 * kLanes);
     }
   }
-  const auto write = [&](Index count, bool add) __attribute__((always_inline)) {
+  const auto write = [&](Index count, bool add) FNRNN_LAMBDA {
     FNRNN_UNROLL for (int i = 0; i < kRows; ++i) {
       FNRNN_UNROLL for (int v = 0; v < kVectors; ++v) {
         float* to = c[i] + column + v * kLanes;
@@ -96,7 +96,8 @@ FNRNN_INLINE void tile(InRows a, const Sweep& s, Index panel, OutRows c, const c
 }
 
 // kRows rows across `panels`, in the widest tiles that fit.
-template <int kStride, int kRows, int kPanels = (kTileSums / kRows >= 8 ? 4 : kTileSums / kRows / 2)>
+template <int kStride, int kRows,
+          int kPanels = (kTileSums / kRows >= 8 ? 4 : kTileSums / kRows / 2)>
 void sweep(InRows a, const Sweep& s, Range panels, OutRows c, const char* ahead, Index pace) {
   for (; panels.size() >= kPanels; panels.begin += kPanels) {
     tile<kStride, kRows, kPanels>(a, s, panels.begin, c, ahead, pace);

@@ -14,7 +14,8 @@ constexpr Index kMaxBlockRows = 256;
 
 // A *job* is one direction of one slice of the batch. Either each thread runs a job of its own,
 // and nothing is shared until the end, or there is one slice and the threads split each step's
-// hidden units. That costs a hand-over per step, but each thread reads only its part of the weights.
+// hidden units. That costs a hand-over per step, but each thread reads only its part of the
+// weights.
 //
 // A job takes a *group* of rows through all of their steps. Products that do not depend on the
 // previous step are done for a *block* of several steps at once.
@@ -26,10 +27,11 @@ struct Plan {
   Plan(const Shape& shape, Index gates) {
     // Waking a thread takes about as long as this many multiply-adds.
     constexpr Index kLeastThreadCost = 3 << 20;
-    // Recurrent weights of this many floats stay in an L2 cache beside a block.
-    constexpr Index kCachedWeights = 80 << 10;
-    // With this many rows, a thread hides the time of fetching weights that do not.
-    constexpr Index kRowsToHideFetching = 16;
+    // Weights of this many floats stay in an L2 cache. From the next, even an L3 may not hold a
+    // gradient for each thread.
+    constexpr Index kCachedWeights = 128 << 10, kLargeWeights = 1 << 20;
+    // With this many rows, a thread hides the time of fetching weights that are not cached.
+    constexpr Index kRowsToHideFetching = 4;
 
     const Index rows = shape.rows(), gate_units = gates * round_up(shape.hidden_size, kLanes);
     const Index recurrent = gate_units * shape.width();
@@ -42,16 +44,17 @@ struct Plan {
     threads = static_cast<Index>(std::clamp<double>(cost / kLeastThreadCost, 1, shape.threads));
 
     slices = std::clamp<Index>(threads / shape.directions, 1, rows);
-    const bool idle_threads = slices * shape.directions * 4 <= threads * 3;
+    const bool idle_threads = slices * shape.directions * 4 < threads * 3;
     const bool fetches = recurrent > kCachedWeights && rows < slices * kRowsToHideFetching;
-    splits_units = threads > 1 && (idle_threads || (fetches && slices > 1));
-    if (const char* e = getenv("SPLIT")) splits_units = threads > 1 && atoi(e);
+    const bool can_share = slices > 1 && ceil_div(shape.hidden_size, kPanel) >= threads;
+    const bool large = weights > kLargeWeights;
+    splits_units = idle_threads || (can_share && (fetches || large));
     if (splits_units) slices = 1;
 
     const Index slice_rows = ceil_div(rows, slices);
     group_rows = ceil_div(slice_rows, ceil_div(slice_rows, kMaxGroupRows));
-    Index wanted = shape.backward ? 128 : 96;
-    if (const char* e = getenv(shape.backward ? "BB" : "FB")) wanted = atoi(e);
+    // Each block reads the input's weights, and going backward rewrites the weights' gradients.
+    const Index wanted = !shape.backward ? 96 : large ? kMaxBlockRows : 128;
     block_rows = group_rows * std::clamp<Index>(wanted / group_rows, 1, shape.steps);
   }
 

@@ -19,12 +19,14 @@
 #endif
 
 #define FNRNN_INLINE inline __attribute__((always_inline))
+#define FNRNN_LAMBDA __attribute__((always_inline))
 // Loops over a register tile must unroll, or the tile would live in memory.
 #define FNRNN_UNROLL _Pragma("GCC unroll 24")
 
 namespace fnrnn::FNRNN_ISA {
 
 constexpr Index kLanes = FNRNN_LANES;
+constexpr Index kCacheLine = 16;  // In floats.
 #if FNRNN_LANES == 16 || defined(__aarch64__)
 constexpr int kRegisters = 32;
 #else
@@ -104,7 +106,8 @@ FNRNN_INLINE void store(Bfloat16* to, Vec v, Index count) {
   const Bits rounded = (Bits(v) + 0x7fff + (Bits(v) >> 16 & 1)) >> 16;
 #if defined(FNRNN_AVX2)
   const __m256i wide = __m256i(rounded);
-  const auto halves = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  const auto halves =
+      _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
 #else
   const auto halves = __builtin_convertvector(rounded, Halves);
 #endif
@@ -135,8 +138,6 @@ FNRNN_INLINE Vec at_most(Vec x, float high) {
   return high < x ? splat(high) : x;
 #endif
 }
-
-FNRNN_INLINE Vec clamp(Vec x, float low, float high) { return at_most(at_least(x, low), high); }
 
 // Quad q of the result is the four floats at `from + 4 q stride`.
 FNRNN_INLINE Vec load_quads(const float* from, Index stride) {

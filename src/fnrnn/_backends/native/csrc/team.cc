@@ -39,20 +39,22 @@ void wait_until(const Condition& condition) {
   for (Index spins = 0; !condition(); ++spins) spins < kSpins ? relax() : std::this_thread::yield();
 }
 
-// One member's task. Member i prefers slot i, so its share of the weights stays in its own cache.
+// One member's tasks. Member i starts on slot i, so its share of the weights stays in its own
+// cache.
 struct alignas(128) Slot {
-  enum Status { kIdle, kOffered, kRunning };
-  std::atomic<Status> status{kIdle};
+  // Whoever lowers `unclaimed` owns a task, and until it lowers `unfinished` the rest stays put.
+  std::atomic<Index> unclaimed{0}, unfinished{0};
+  Index end = 0;
   const void* task = nullptr;
   void (*call)(const void*, Index) = nullptr;
 
-  bool is(Status wanted) const { return status.load(std::memory_order_acquire) == wanted; }
-
-  void run_if_offered(Index index) {
-    Status expected = kOffered;
-    if (!is(kOffered) || !status.compare_exchange_strong(expected, kRunning)) return;
-    call(task, index);
-    status.store(kIdle, std::memory_order_release);
+  void drain() {
+    for (Index left = unclaimed; left > 0;) {
+      if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      call(task, end - left);
+      --unfinished;
+      left = unclaimed;
+    }
   }
 };
 
@@ -66,20 +68,20 @@ struct Team::Board {
     const FlushSubnormals flush;
     --absent;
     while (true) {
-      wait_until([&] { return slots[own].is(Slot::kOffered) || dismissed; });
+      wait_until([&] { return slots[own].unclaimed > 0 || dismissed; });
       if (dismissed) return;
-      slots[own].run_if_offered(own);
-      if (absent > 0) run_offered(static_cast<Index>(slots.size()));
+      slots[own].drain();
+      if (absent > 0 || in_pieces) drain_after(own, static_cast<Index>(slots.size()));
     }
   }
 
-  void run_offered(Index count) {
-    for (Index i = 1; i < count; ++i) slots[i].run_if_offered(i);
+  void drain_after(Index own, Index members) {
+    for (Index i = 1; i < members; ++i) slots[(own + i) % members].drain();
   }
 
   std::vector<Slot> slots;
   std::atomic<Index> absent;
-  std::atomic<bool> dismissed{false};
+  std::atomic<bool> dismissed{false}, in_pieces{false};
 };
 
 Team::Team(Index size, const Schedule& schedule) : size_(size) {
@@ -98,16 +100,20 @@ Team::~Team() {
   if (board_) board_->dismissed = true;
 }
 
-void Team::fork(Index count, const void* task, void (*call)(const void*, Index)) {
-  for (Index i = 1; i < count; ++i) {
-    Slot& slot = board_->slots[i];
+void Team::fork(Index members, Index pieces, const void* task, void (*call)(const void*, Index)) {
+  Board& board = *board_;
+  if (board.in_pieces != (pieces > 1)) board.in_pieces = pieces > 1;
+  for (Index i = members - 1; i >= 0; --i) {
+    Slot& slot = board.slots[i];
     slot.task = task;
     slot.call = call;
-    slot.status.store(Slot::kOffered, std::memory_order_release);
+    slot.end = (i + 1) * pieces;
+    slot.unfinished.store(pieces, std::memory_order_relaxed);
+    slot.unclaimed.store(pieces, std::memory_order_release);
   }
-  call(task, 0);
-  board_->run_offered(count);
-  for (Index i = 1; i < count; ++i) wait_until([&] { return board_->slots[i].is(Slot::kIdle); });
+  board.slots[0].drain();
+  board.drain_after(0, members);
+  for (Index i = 0; i < members; ++i) wait_until([&] { return board.slots[i].unfinished == 0; });
 }
 
 FlushSubnormals::FlushSubnormals() : previous_(float_mode()) {

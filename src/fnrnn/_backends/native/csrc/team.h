@@ -1,6 +1,7 @@
 // Fork and join on borrowed threads.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 
@@ -31,26 +32,39 @@ class Team {
   template <class Task>
   void run(Index count, const Task& task) {
     if (count == 1) return task(Index{0});
-    fork(count, &task, [](const void* erased, Index i) { (*static_cast<const Task*>(erased))(i); });
+    fork(count, 1, &task, call<Task>);
   }
 
   // Calls `task(range)` on ranges that cover `total` items, where one item takes about `cost`
-  // multiply-adds. Too little work stays on the calling thread.
+  // multiply-adds. Too little work stays on the calling thread. Much work is cut finer than the
+  // team, so that a fast core can take over from a slow or busy one.
   template <class Task>
   void split(Index total, Index cost, const Task& task) {
-    Index parts = total * cost / kLeastTaskCost;
-    if (parts > size_) parts = size_;
-    if (parts > total) parts = total;
-    if (parts <= 1) return task(Range{0, total});
-    run(parts, [&task, total, parts](Index i) { task(share(total, i, parts)); });
+    if (size_ == 1) return task(Range{0, total});
+    const Index work = total * cost, members = std::min({size_, total, work / kLeastTaskCost});
+    if (members <= 1) return task(Range{0, total});
+    const Index most = std::min(total / members, kMostPieces);
+    const Index pieces = std::clamp<Index>(work / members / kLeastPieceCost, 1, most);
+    const auto piece = [&task, total, all = members * pieces](Index i) {
+      task(share(total, i, all));
+    };
+    fork(members, pieces, &piece, call<decltype(piece)>);
   }
 
-  // Handing a task over takes a few cache-line transfers, about as long as this much arithmetic.
-  static constexpr Index kLeastTaskCost = 48 * 1024;
-
  private:
+  // Handing a task over takes a few cache-line transfers, about as long as this much arithmetic.
+  static constexpr Index kLeastTaskCost = 48 << 10;
+  static constexpr Index kLeastPieceCost = 256 << 10, kMostPieces = 16;
+
   struct Board;
-  void fork(Index count, const void* task, void (*call)(const void*, Index));
+
+  template <class Task>
+  static void call(const void* task, Index i) {
+    (*static_cast<const Task*>(task))(i);
+  }
+
+  // Runs tasks 0 to `members * pieces`. Member m starts on the m-th run of `pieces` of them.
+  void fork(Index members, Index pieces, const void* task, void (*call)(const void*, Index));
 
   Index size_ = 1;
   std::shared_ptr<Board> board_;

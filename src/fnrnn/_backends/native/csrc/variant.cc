@@ -29,10 +29,12 @@ void run_layer(const Problem& problem, void* scratch, const Schedule& schedule) 
 
 template <class Cell>
 constexpr CellKernel kernel() {
-  return {Cell::kName, Cell::kGates, Cell::kSaved, Cell::kHasC, scratch_bytes<Cell>, run_layer<Cell>};
+  return {Cell::kName, Cell::kGates,        Cell::kSaved,
+          Cell::kHasC, scratch_bytes<Cell>, run_layer<Cell>};
 }
 
-constexpr CellKernel kCells[] = {kernel<RnnTanh>(), kernel<RnnRelu>(), kernel<Gru>(), kernel<Lstm>()};
+constexpr CellKernel kCells[] = {kernel<RnnTanh>(), kernel<RnnRelu>(), kernel<Gru>(),
+                                 kernel<Lstm>()};
 
 }  // namespace
 

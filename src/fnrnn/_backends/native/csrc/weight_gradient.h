@@ -25,9 +25,8 @@ struct WeightGradient {
     if (!weight && !bias) return;
     const Packed packed{packing, rows, inputs};
     if (weight) {
-      team.split(packed.panels(), panel_cost(8, rows), [&](Range panels) {
-        pack_rows([&](Index k) { return x[k]; }, panels, packed);
-      });
+      team.split(packed.panels(), panel_cost(8, rows),
+                 [&](Range panels) { pack_rows([&](Index k) { return x[k]; }, panels, packed); });
     }
     team.split(ceil_div(outputs, kStrip), kStrip * rows * inputs, [&](Range strips) {
       for (Index s = strips.begin; s < strips.end; ++s) run_strip(dy, packed, s * kStrip, add);
@@ -53,7 +52,8 @@ struct WeightGradient {
     if (!weight) return;
     const float* columns[kStrip];
     float* out[kStrip];
-    for (Index j = 0; j < count; ++j) columns[j] = strip + j, out[j] = weight + (first + j) * inputs;
+    for (Index j = 0; j < count; ++j)
+      columns[j] = strip + j, out[j] = weight + (first + j) * inputs;
     multiply<kStrip>(columns, count, x, {0, x.panels()}, {out, add});
   }
 };

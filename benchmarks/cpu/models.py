@@ -27,7 +27,7 @@ def models(rounds: int) -> Iterator[Record]:
     for unroll in contenders.UNROLLS:
         model = LanguageModel(rngs=nnx.Rngs(0))
         model.gru = _FlaxStack(unroll)
-        model.gelu = partial(jax.nn.gelu, approximate=False)
+        model.gelu = nnx.static(partial(jax.nn.gelu, approximate=False))
         steps.append(_step_in_jax(FLAX, f"unroll {unroll}", model, tokens))
     steps += _step_in_pytorch(torch.tensor(tokens).long())
     yield results.comparison("the demo's model, with AdamW", "training", race(steps, rounds))

@@ -25,7 +25,7 @@ class Backend(NamedTuple):
 
 BACKENDS: dict[str, Backend] = {
     "native": Backend(native.run, native.declines, native.run_anywhere),
-    "xla": Backend(xla.run),
+    "xla": Backend(xla.run),  # pyright: ignore[reportArgumentType]
     "reference": Backend(reference.run),
 }
 IMPLEMENTATIONS = ("auto", *BACKENDS)

@@ -75,8 +75,8 @@ class Schedule(NamedTuple):
         return carry, jax.tree.map(lambda a: lax.collapse(a, 0, 2), ys)
 
     def weight(self, weight: Array) -> Array:
-        """`weight`, with as many columns as `operand` gives. Call this outside the loop."""
-        return widen(weight, 0, _aligned(weight.shape[-1])) if self.fuse else weight
+        """`weight`, with as many rows as `operand` gives. Call this outside the loop."""
+        return widen(weight.T, 0, _aligned(len(weight))).T if self.fuse else weight
 
     def operand(self, parts: Arrays, dtype: DTypeLike, state: Arrays) -> tuple[Array, Arrays]:
         """`parts` side by side in `dtype`, ready for a step's product, and `state` unchanged.

@@ -86,12 +86,13 @@ def _scan_forward(
 ) -> tuple[tuple[Array, Array | None], Arrays]:
     cell, linear = layer.cell, partial(_linear, layer)
     names, dtype = saved_names(cell, w) if save else (), w.weight_hh.dtype
-    w_hh = schedule.weight(w.weight_hh)
-    w_hr = None if w.weight_hr is None else schedule.weight(w.weight_hr)
+    # Transposed once, here. On a CPU, a product with a transposed operand is slower in every step.
+    w_ih, w_hh = w.weight_ih.T, schedule.weight(w.weight_hh.T)
+    w_hr = None if w.weight_hr is None else schedule.weight(w.weight_hr.T)
 
     def step(state: Arrays, now: Steps) -> tuple[Arrays, tuple[Array, Array | None]]:
         h, state = schedule.operand((restarted(now.restart, state[0]),), dtype, state)
-        a = now.x if schedule.hoist else linear(now.x, w.weight_ih, w.bias_ih)
+        a = now.x if schedule.hoist else linear(now.x, w_ih, w.bias_ih)
         u = linear(h, w_hh, w.bias_hh)
         before = restarted(now.restart, state)
         values = cell.step(_split(a, cell.gates), _split(u, cell.gates), before, layer.clip)
@@ -104,7 +105,7 @@ def _scan_forward(
         return state, (state[0], saved)
 
     if schedule.hoist:
-        steps = steps._replace(x=linear(steps.x, w.weight_ih, w.bias_ih))
+        steps = steps._replace(x=linear(steps.x, w_ih, w.bias_ih))
     final, sequences = schedule.scan(step, initial, steps)
     if ragged:  # The padding that fills the last trip is cut off instead.
         sequences = if_valid(steps.valid, sequences)
@@ -118,7 +119,7 @@ def _scan_backward(
 ) -> tuple[Array, tuple[Arrays, Weights]]:
     cell, linear, outer = layer.cell, partial(_linear, layer), partial(_outer, layer)
     names, dtype = saved_names(cell, w), w.weight_hh.dtype
-    w_hh = schedule.weight(w.weight_hh.T)
+    w_hh = schedule.weight(w.weight_hh)
 
     def named(y: Array, saved: Array | None) -> dict[str, Array]:
         return {"h": y} | dict(zip(names, _split(saved, names) if names else (), strict=True))
@@ -126,7 +127,7 @@ def _scan_backward(
     def step(d_state: Arrays, now: Any) -> tuple[Arrays, tuple[Array, Arrays, Array | None]]:
         valid, restart, (y, saved, dy), before = now
         d_state = (d_state[0] + if_valid(valid, dy), *d_state[1:])
-        d_unprojected = None if w.weight_hr is None else linear(d_state[0], w.weight_hr.T)
+        d_unprojected = None if w.weight_hr is None else linear(d_state[0], w.weight_hr)
 
         def derivative(dh: Array, *d_rest: Array) -> Gradients:
             d_after = (dh if d_unprojected is None else d_unprojected, *d_rest)
@@ -157,7 +158,7 @@ def _scan_backward(
         _total(du, w.bias_hh),
         None if w.weight_hr is None else outer(dh, values["h"], w.weight_hr),
     )
-    return linear(da, w.weight_ih.T), (d_initial, d_weights)
+    return linear(da, w.weight_ih), (d_initial, d_weights)
 
 
 def _together(
@@ -174,7 +175,7 @@ def _together(
         sequences, rest = scan(schedule, pad_steps(steps, -length % schedule.unroll), *others)
         return jax.tree.map(lambda a: lax.slice_in_dim(a, 0, length), sequences), rest
 
-    with jax.named_scope("+".join("reverse" if r else "forward" for r in layer.reverse)):
+    with jax.named_scope(layer.scope):
         if len(directions) == 1:
             results = [for_platform(scheduled, *directions[0])]
         else:
@@ -194,9 +195,9 @@ def _take(arrays: Any, index: int, axis: int) -> Any:
 
 
 def _linear(layer: Layer, x: Array, weight: Array, bias: Array | None = None) -> Array:
-    """`x weightᵀ + bias`. Half types stay half in the product, which accumulates in float32."""
+    """`x weight + bias`. Half types stay half in the product, which accumulates in float32."""
     wide = state_dtype(weight.dtype)
-    contract = (((x.ndim - 1,), (1,)), ((), ()))
+    contract = (((x.ndim - 1,), (0,)), ((), ()))
     y = lax.dot_general(x.astype(weight.dtype), weight, contract, layer.precision, wide)
     return y if bias is None else y + lax.expand_dims(bias.astype(wide), range(y.ndim - 1))
 

@@ -10,7 +10,7 @@ from flax import nnx
 
 from fnrnn import _arguments, _checks
 from fnrnn._checkpoint.layers import TORCH_ARGUMENTS, describe_type, find_kind
-from fnrnn._checkpoint.torch_modules import unwrap, from_torch
+from fnrnn._checkpoint.torch_modules import from_torch, unwrap
 from fnrnn._optional import require
 from fnrnn._parity.flax_side import FlaxSide, dtypes_of, parameters_of, port_value
 from fnrnn._parity.report import ParityReport

@@ -51,7 +51,7 @@ def differentiable(layer: Layer, required: bool, axes: Axes, wanted: Inputs, inp
 
 def _forward(layer: Layer, inputs: Inputs, required: bool, save: bool) -> Operation:
     y_width, saved_width = call.output_widths(layer, inputs, save)
-    y = Result(Role.SEQUENCE, (y_width,), _FLOAT32)
+    y: Any = Result(Role.SEQUENCE, (y_width,), _FLOAT32)
     saved = Result(Role.SEQUENCE, (saved_width,), _FLOAT32) if saved_width else None
     states = jax.tree.map(lambda part: Result(Role.ROW, part.shape[-1:], _FLOAT32), inputs.states)
     return Operation(

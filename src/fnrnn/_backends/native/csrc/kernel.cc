@@ -135,10 +135,12 @@ void advise_huge_pages([[maybe_unused]] const std::vector<Buffer>& buffers) {
 #if defined(MADV_HUGEPAGE)
   constexpr Index kHugePage = 2 << 20;
   for (const Buffer& buffer : buffers) {
+    if (buffer.bytes() < kHugePage) continue;
+    // Rounded outwards, since XLA lays its buffers end to end. The advice changes no contents.
     const auto address = reinterpret_cast<std::intptr_t>(buffer.data);
-    const Index first = round_up(address, kHugePage);
-    const Index bytes = (address + buffer.bytes() - first) / kHugePage * kHugePage;
-    if (bytes > 0) madvise(reinterpret_cast<void*>(first), bytes, MADV_HUGEPAGE);
+    const Index first = address / kHugePage * kHugePage;
+    const Index end = round_up(address + buffer.bytes(), kHugePage);
+    madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
   }
 #endif
 }

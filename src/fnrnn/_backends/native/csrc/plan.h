@@ -26,7 +26,7 @@ struct Plan {
 
   Plan(const Shape& shape, Index gates) {
     // Waking a thread takes about as long as this many multiply-adds.
-    constexpr Index kLeastThreadCost = 3 << 20;
+    constexpr Index kLeastThreadCost = 2 << 20;
     // Weights of this many floats stay in an L2 cache. From the next, even an L3 may not hold a
     // gradient for each thread.
     constexpr Index kCachedWeights = 128 << 10, kLargeWeights = 1 << 20;
@@ -36,10 +36,10 @@ struct Plan {
     const Index rows = shape.rows(), gate_units = gates * round_up(shape.hidden_size, kLanes);
     const Index recurrent = gate_units * shape.width();
     const Index weights = recurrent + gate_units * shape.input_size;
-    // A gate's activation costs about as much as 32 multiply-adds. In floating point, as the count
-    // for a huge problem can exceed 64 bits.
+    // A gate's activation costs about as much as 32 multiply-adds, and the weights' first fetch as
+    // much as 8 rows. In floating point, as the count for a huge problem can exceed 64 bits.
     const double cost = static_cast<double>(weights + 32 * gate_units) * shape.directions *
-                        static_cast<double>(std::max<Index>(rows, 3) * shape.steps) *
+                        static_cast<double>(std::max<Index>(rows, 3) * shape.steps + 8) *
                         (shape.backward ? 2 : 1);
     threads = static_cast<Index>(std::clamp<double>(cost / kLeastThreadCost, 1, shape.threads));
 

@@ -25,7 +25,7 @@ setup() {
   sources=$(cd "$root" && cat pyproject.toml CMakeLists.txt src/fnrnn/_backends/native/csrc/* | cksum)
   if [ "$(cat "$stamp" 2>/dev/null)" != "$sources" ]; then
     echo "Installing fnrnn${1:+[$1]} into .venv and compiling its kernel. This takes a minute or two." >&2
-    pip install --quiet --editable "$root${1:+[$1]}"
+    pip install --quiet --no-compile --editable "$root${1:+[$1]}"
     echo "$sources" >"$stamp"
   fi
 }

@@ -25,8 +25,8 @@ def gelu(x: ArrayLike, approximate: str | bool = "none", *, implementation: str 
         implementation: `"auto"`, `"native"`, `"xla"` or `"reference"`. Forward mode (`jax.jvp`)
             needs `"reference"`, since the others are a `custom_vjp`.
 
-    >>> fnrnn.gelu(jnp.array([-jnp.inf, 0.0, 2.0])).round(3)
-    Array([-0.   ,  0.   ,  1.954], dtype=float32)
+    >>> [f"{y:.3e}" for y in fnrnn.gelu(jnp.array([-8.0, 1.0, jnp.inf]))]
+    ['-4.977e-15', '8.413e-01', 'inf']
     """
     tanh = check_approximate(approximate) == "tanh"
     implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)

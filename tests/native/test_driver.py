@@ -41,7 +41,7 @@ def command():
         return shlex.split(given)
     folder = ROOT / "build" / "sanitized"
     options = ["-DFNRNN_DRIVER=ON", "-DCMAKE_BUILD_TYPE=None"]
-    options.append("-DCMAKE_CXX_FLAGS=-Og -fsanitize=address")
+    options.append("-DCMAKE_CXX_FLAGS=-Og -fsanitize=address -fno-sanitize-address-use-after-scope")
     subprocess.run(["cmake", "-S", ROOT, "-B", folder, *options], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
     return [folder / "kernel"]

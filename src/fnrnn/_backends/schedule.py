@@ -74,9 +74,18 @@ class Schedule(NamedTuple):
         carry, ys = fence(lax.scan(trip, carry, fence(blocks), reverse=reverse))
         return carry, jax.tree.map(lambda a: lax.collapse(a, 0, 2), ys)
 
+    @property
+    def summed_axis(self) -> int:
+        """The axis that a product sums over, in what `weight` returns.
+
+        A CPU would transpose an (out, in) weight in every step. A GPU would take a second kernel
+        for one row times an (in, out) one.
+        """
+        return 1 if self.fuse else 0
+
     def weight(self, weight: Array) -> Array:
-        """`weight`, with as many rows as `operand` gives. Call this outside the loop."""
-        return widen(weight.T, 0, _aligned(len(weight))).T if self.fuse else weight
+        """An (out, in) weight, made to fit what `operand` gives. Call this outside the loop."""
+        return widen(weight, 0, _aligned(weight.shape[-1])) if self.fuse else weight.T
 
     def operand(self, parts: Arrays, dtype: DTypeLike, state: Arrays) -> tuple[Array, Arrays]:
         """`parts` side by side in `dtype`, ready for a step's product, and `state` unchanged.

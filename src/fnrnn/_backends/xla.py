@@ -86,26 +86,26 @@ def _scan_forward(
 ) -> tuple[tuple[Array, Array | None], Arrays]:
     cell, linear = layer.cell, partial(_linear, layer)
     names, dtype = saved_names(cell, w) if save else (), w.weight_hh.dtype
-    # Transposed once, here. On a CPU, a product with a transposed operand is slower in every step.
-    w_ih, w_hh = w.weight_ih.T, schedule.weight(w.weight_hh.T)
-    w_hr = None if w.weight_hr is None else schedule.weight(w.weight_hr.T)
+    in_loop = partial(linear, axis=schedule.summed_axis)
+    w_ih, w_hh = schedule.weight(w.weight_ih), schedule.weight(w.weight_hh)
+    w_hr = None if w.weight_hr is None else schedule.weight(w.weight_hr)
 
     def step(state: Arrays, now: Steps) -> tuple[Arrays, tuple[Array, Array | None]]:
         h, state = schedule.operand((restarted(now.restart, state[0]),), dtype, state)
-        a = now.x if schedule.hoist else linear(now.x, w_ih, w.bias_ih)
-        u = linear(h, w_hh, w.bias_hh)
+        a = now.x if schedule.hoist else in_loop(now.x, w_ih, w.bias_ih)
+        u = in_loop(h, w_hh, w.bias_hh)
         before = restarted(now.restart, state)
         values = cell.step(_split(a, cell.gates), _split(u, cell.gates), before, layer.clip)
         h, *rest = (values[name] for name in cell.states)
         if w_hr is not None:
             h, rest = schedule.operand((h,), dtype, tuple(rest))
-            h = linear(h, w_hr)
+            h = in_loop(h, w_hr)
         saved = jnp.concatenate([values[name] for name in names], axis=-1) if names else None
         state = if_valid(now.valid, (h, *rest), state)
         return state, (state[0], saved)
 
     if schedule.hoist:
-        steps = steps._replace(x=linear(steps.x, w_ih, w.bias_ih))
+        steps = steps._replace(x=linear(steps.x, w.weight_ih, w.bias_ih))
     final, sequences = schedule.scan(step, initial, steps)
     if ragged:  # The padding that fills the last trip is cut off instead.
         sequences = if_valid(steps.valid, sequences)
@@ -119,7 +119,7 @@ def _scan_backward(
 ) -> tuple[Array, tuple[Arrays, Weights]]:
     cell, linear, outer = layer.cell, partial(_linear, layer), partial(_outer, layer)
     names, dtype = saved_names(cell, w), w.weight_hh.dtype
-    w_hh = schedule.weight(w.weight_hh)
+    w_hh = schedule.weight(w.weight_hh.T)
 
     def named(y: Array, saved: Array | None) -> dict[str, Array]:
         return {"h": y} | dict(zip(names, _split(saved, names) if names else (), strict=True))
@@ -127,7 +127,7 @@ def _scan_backward(
     def step(d_state: Arrays, now: Any) -> tuple[Arrays, tuple[Array, Arrays, Array | None]]:
         valid, restart, (y, saved, dy), before = now
         d_state = (d_state[0] + if_valid(valid, dy), *d_state[1:])
-        d_unprojected = None if w.weight_hr is None else linear(d_state[0], w.weight_hr)
+        d_unprojected = None if w.weight_hr is None else linear(d_state[0], w.weight_hr.T)
 
         def derivative(dh: Array, *d_rest: Array) -> Gradients:
             d_after = (dh if d_unprojected is None else d_unprojected, *d_rest)
@@ -138,7 +138,8 @@ def _scan_backward(
         if schedule.fuse:
             # The next kernel works out the rest again, from the state that this one writes.
             das, dus, direct = derivative(*d_state)
-        d_before = restarted(restart, (direct[0] + linear(du, w_hh), *direct[1:]))
+        through_u = linear(du, w_hh, axis=schedule.summed_axis)
+        d_before = restarted(restart, (direct[0] + through_u, *direct[1:]))
         du = lax.slice_in_dim(du, 0, len(w.weight_hh), axis=-1)
         # A gate that only adds `a` to `u` has one gradient for both, which is stacked once.
         own = tuple(None if a is u else a.astype(dtype) for a, u in zip(das, dus, strict=True))
@@ -158,7 +159,7 @@ def _scan_backward(
         _total(du, w.bias_hh),
         None if w.weight_hr is None else outer(dh, values["h"], w.weight_hr),
     )
-    return linear(da, w.weight_ih), (d_initial, d_weights)
+    return linear(da, w.weight_ih.T), (d_initial, d_weights)
 
 
 def _together(
@@ -194,10 +195,15 @@ def _take(arrays: Any, index: int, axis: int) -> Any:
     return jax.tree.map(lambda a: lax.index_in_dim(a, index, axis, keepdims=False), arrays)
 
 
-def _linear(layer: Layer, x: Array, weight: Array, bias: Array | None = None) -> Array:
-    """`x weight + bias`. Half types stay half in the product, which accumulates in float32."""
+def _linear(
+    layer: Layer, x: Array, weight: Array, bias: Array | None = None, axis: int = 1
+) -> Array:
+    """`x weightᵀ + bias`, or with `axis` 0, `x weight + bias`.
+
+    Half types stay half in the product, which accumulates in float32.
+    """
     wide = state_dtype(weight.dtype)
-    contract = (((x.ndim - 1,), (0,)), ((), ()))
+    contract = (((x.ndim - 1,), (axis,)), ((), ()))
     y = lax.dot_general(x.astype(weight.dtype), weight, contract, layer.precision, wide)
     return y if bias is None else y + lax.expand_dims(bias.astype(wide), range(y.ndim - 1))
 

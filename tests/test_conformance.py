@@ -51,6 +51,13 @@ def test_outputs_states_and_gradients(implementation, case):
     assert_close(oracle.ours(case, implementation), oracle.expected(case))
 
 
+@pytest.mark.parametrize("threads", [1, 5, 16])
+@pytest.mark.parametrize("case", CASES[-3:], ids=oracle.describe)
+def test_any_number_of_threads(monkeypatch, case, threads):
+    monkeypatch.setenv("FNRNN_NUM_THREADS", str(threads))
+    assert_close(oracle.ours(case, "auto"), oracle.expected(case))
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_inference_with_nan_in_one_row(implementation, mode):
     case = Case(mode, num_layers=3, bidirectional=mode == "gru")

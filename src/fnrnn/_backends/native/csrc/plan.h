@@ -44,12 +44,20 @@ struct Plan {
     threads = static_cast<Index>(std::clamp<double>(cost / kLeastThreadCost, 1, shape.threads));
 
     slices = std::clamp<Index>(threads / shape.directions, 1, rows);
-    const bool idle_threads = slices * shape.directions * 4 < threads * 3;
+    // How many threads each way of dividing the work can keep busy.
+    const Index by_rows = std::min(threads, jobs(shape));
+    const Index step_tasks =
+        std::clamp<Index>(rows, 3, kMaxGroupRows) * recurrent / Team::kLeastTaskCost;
+    const Index by_units = std::min({threads, ceil_div(shape.hidden_size, kPanel), step_tasks});
     const bool fetches = recurrent > kCachedWeights && rows < slices * kRowsToHideFetching;
-    const bool can_share = slices > 1 && ceil_div(shape.hidden_size, kPanel) >= threads;
     const bool large = weights > kLargeWeights;
-    splits_units = idle_threads || (can_share && (fetches || large));
-    if (splits_units) slices = 1;
+    const bool shares_weights = slices > 1 && (fetches || large) && 2 * by_units > by_rows;
+    splits_units = by_rows == 1 || 3 * by_units > 4 * by_rows || shares_weights;
+    if (splits_units) {
+      slices = 1;
+    } else {
+      threads = by_rows;
+    }
 
     const Index slice_rows = ceil_div(rows, slices);
     group_rows = ceil_div(slice_rows, ceil_div(slice_rows, kMaxGroupRows));

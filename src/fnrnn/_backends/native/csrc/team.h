@@ -51,9 +51,10 @@ class Team {
     fork(members, pieces, &piece, call<decltype(piece)>);
   }
 
- private:
   // Handing a task over takes a few cache-line transfers, about as long as this much arithmetic.
   static constexpr Index kLeastTaskCost = 48 << 10;
+
+ private:
   static constexpr Index kLeastPieceCost = 256 << 10, kMostPieces = 16;
 
   struct Board;

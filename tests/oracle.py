@@ -9,7 +9,6 @@ import torch
 
 import fnrnn
 from fnrnn._backends import BACKENDS
-from tests.tolerance import TOLERANCE as TOLERANCE
 from tests.tolerance import assert_close as assert_close
 
 MODES = ("rnn_tanh", "rnn_relu", "gru", "lstm")

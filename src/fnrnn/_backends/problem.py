@@ -60,6 +60,10 @@ class Outputs(NamedTuple):
     states: tuple[Arrays, ...]
 
 
+# What each direction keeps for the backward pass; see `saved_names`.
+Saved = tuple[Array | None, ...]
+
+
 def state_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype of gates, sums and states: float32 for the half types."""
     return np.dtype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)

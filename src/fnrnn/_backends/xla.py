@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fnrnn._backends.problem import Inputs, Layer, Outputs, saved_names, state_dtype
+from fnrnn._backends.problem import Inputs, Layer, Outputs, Saved, saved_names, state_dtype
 from fnrnn._backends.schedule import Schedule, for_platform, widen
 from fnrnn._backends.steps import (
     Steps,
@@ -28,8 +28,6 @@ from fnrnn._backends.steps import (
 from fnrnn._cells.cell import Arrays, Gradients
 from fnrnn._layout import Weights
 from fnrnn._sharding import explicit_sharding
-
-Saved = tuple[Array | None, ...]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -10,10 +10,8 @@ import numpy as np
 from jax import Array
 
 from fnrnn._backends.native import library
-from fnrnn._backends.problem import Inputs, Layer, Outputs, saved_names
+from fnrnn._backends.problem import Inputs, Layer, Outputs, Saved, saved_names
 from fnrnn._layout import Weights
-
-Saved = tuple[Array | None, ...]
 
 
 class Shape(NamedTuple):
@@ -103,7 +101,7 @@ def invoke(handler: str, arguments: Sequence[Any], types: Sequence[Any], **attri
 
 
 def _absent() -> Array:
-    """An empty buffer. Not a NumPy constant, which `custom_partitioning` cannot carry."""
+    """An empty buffer, which stands for an array that the call lacks."""
     return jnp.zeros(0, jnp.float32)
 
 

@@ -32,7 +32,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=3, help="the least turns for each contender")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
     parser.add_argument(
         "--docs", action="store_true", help="also rewrite these suites' tables in the docs"

@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-TURN_SECONDS = 0.06
+# The machine's speed changes within a second, so short turns see more nearly the same machine.
+TURN_SECONDS, ROUND_SECONDS = 0.01, 0.1
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,13 @@ def compiled(library: str, setting: str, function: Callable, *args: Any) -> Cont
 
 
 def race(contenders: Sequence[Contender], rounds: int) -> dict[str, dict[str, Any]]:
-    """Each library's best setting, by the median over `rounds` turns of each turn's median."""
-    turns = [[_turn(contender.run) for contender in contenders] for _ in range(rounds)]
+    """Each library's best setting, by the median of its turns' medians.
+
+    Each contender takes `rounds` turns, and more of them if they are short.
+    """
+    turns, end = [], time.perf_counter() + rounds * len(contenders) * ROUND_SECONDS
+    while len(turns) < rounds or time.perf_counter() < end:
+        turns.append([_turn(contender.run) for contender in contenders])
     best: dict[str, dict[str, Any]] = {}
     for contender, times in zip(contenders, zip(*turns, strict=True), strict=True):
         ms = 1e3 * statistics.median(times)

@@ -17,6 +17,7 @@ from jax import Array
 from fnrnn._backends import reference, xla
 from fnrnn._backends.primitive import Axes, Member, Operation, Result, Role, Target, varying
 from fnrnn._backends.problem import Inputs, Layer, Outputs, Saved
+from fnrnn._backends.xla.schedule import scan_once
 from fnrnn._cells.cell import Arrays
 from fnrnn._program.program import Program
 
@@ -72,7 +73,7 @@ def _forward(
         return kernel.forward(_for(layer, member), inputs, save)
 
     def unrolled(member: Member, inputs: Inputs) -> Outputs:
-        return reference.run_one_step(_for(layer, member), inputs)
+        return reference.run(_for(layer, member), inputs, scan_once)
 
     def jvp(axes: Axes, inputs: Inputs, tangents: Leaves) -> Any:
         inputs = inputs.promoted()

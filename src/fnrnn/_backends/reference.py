@@ -45,16 +45,6 @@ def run(layer: Layer, inputs: Inputs, scan: Callable[..., Any] = lax.scan) -> Ou
     return Outputs((jnp.concatenate(ys, axis=-1),), states)
 
 
-def run_one_step(layer: Layer, inputs: Inputs) -> Outputs:
-    """`run` for a single step, with no loop around it."""
-
-    def once(advance: Callable[..., Any], state: Arrays, steps: Any, **_: Any) -> Any:
-        state, results = advance(state, jax.tree.map(lambda a: lax.squeeze(a, [0]), steps))
-        return state, jax.tree.map(lambda a: a[None], results)
-
-    return run(layer, inputs, once)
-
-
 def run_direction(
     layer: Layer,
     inputs: Inputs,

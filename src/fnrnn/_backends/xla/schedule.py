@@ -59,10 +59,9 @@ class Schedule(NamedTuple):
         its own. With `fuse` the offsets are data, which halves the time to compile.
         """
         size = self.unroll
-        if self.summed_axis is None:
-            # One step. XLA would dissolve its loop only after choosing how the products read.
-            carry, ys = step(carry, jax.tree.map(lambda a: lax.squeeze(a, [0]), xs))
-            return carry, jax.tree.map(lambda a: a[None], ys)
+        length = jax.tree.leaves(xs)[0].shape[0]
+        if length == 1 and not self.fuse:
+            return scan_once(step, carry, xs)
         if not self.fuse or size == 1:
             return lax.scan(step, carry, xs, reverse=reverse, unroll=size)
         offsets = lax.optimization_barrier(list(np.arange(size, dtype=np.uint32)))
@@ -81,8 +80,7 @@ class Schedule(NamedTuple):
         blocks = jax.tree.map(lambda a: a.reshape(len(a) // size, size, *a.shape[1:]), xs)
         # XLA dissolves a loop of one trip. Fusing its steps with what lies around them would
         # then take ten times as long to compile.
-        is_one_trip = len(jax.tree.leaves(xs)[0]) == size
-        fence = lax.optimization_barrier if is_one_trip else lambda arrays: arrays
+        fence = lax.optimization_barrier if length == size else lambda arrays: arrays
         carry, ys = fence(lax.scan(trip, carry, fence(blocks), reverse=reverse))
         return carry, jax.tree.map(lambda a: lax.collapse(a, 0, 2), ys)
 
@@ -126,6 +124,12 @@ def for_platform(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(schedule, *arguments)`, for the platform that the program is lowered for."""
     on_cpu, elsewhere = partial(function, CPU), partial(function, ACCELERATOR)
     return lax.platform_dependent(*arguments, cpu=on_cpu, default=elsewhere)
+
+
+def scan_once(step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+    """`lax.scan` over one step. XLA would dissolve that loop only after laying out its products."""
+    carry, ys = step(carry, jax.tree.map(lambda a: lax.squeeze(a, [0]), xs))
+    return carry, jax.tree.map(lambda a: a[None], ys)
 
 
 def _aligned(width: int) -> int:

@@ -9,6 +9,7 @@ from fnrnn._checkpoint import (
     load_into,
     read_tensors,
     save,
+    state_dict,
     to_torch,
 )
 from fnrnn._errors import CheckpointError, ShapeError
@@ -93,6 +94,7 @@ __all__ = [
     "rnn_tanh_cell",
     "save",
     "scan",
+    "state_dict",
     "time_implementations",
     "to_torch",
     "trace",

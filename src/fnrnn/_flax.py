@@ -81,7 +81,7 @@ def rnn_mode(nonlinearity: str) -> str:
 def cell_bias(bias: Any) -> bool:
     """A cell's `bias`. PyTorch's cells take any truth value, unlike its layers."""
     if bias in ("tanh", "relu"):
-        _warn(f"bias={bias!r} counts as True. A cell's nonlinearity comes after its bias.")
+        warn(f"bias={bias!r} counts as True. A cell's nonlinearity comes after its bias.")
     return bool(bias)
 
 
@@ -89,7 +89,7 @@ def dropout_rate(dropout: Any, num_layers: int) -> float:
     """A layer's `dropout`, with PyTorch's warning if it can have no effect."""
     rate = _checks.probability("dropout", dropout)
     if rate and num_layers == 1:
-        _warn(f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1.")
+        warn(f"dropout acts between layers, so dropout={dropout} does nothing with num_layers=1.")
     return rate
 
 
@@ -122,7 +122,7 @@ def _cast_all(arrays: list[Array], dtype: np.dtype) -> list[Array]:
     return [array.astype(dtype) for array in arrays]
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     """Warn at the user's line, however many frames Flax has put in between."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("fnrnn", "flax"):

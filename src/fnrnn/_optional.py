@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-_EXTRAS = {"torch": "torch", "onnx": "onnx", "matplotlib": "plot"}
+_EXTRAS = {"torch": "torch", "onnx": "onnx", "h5py": "keras", "matplotlib": "plot"}
 
 
 def require(module: str, purpose: str) -> Any:

@@ -40,7 +40,8 @@ class Grid(NamedTuple):
         return f"<table><thead>{header}</thead><tbody>{body}</tbody></table>"
 
     def _toned_rows(self) -> list[tuple[Sequence[str], Tone | None]]:
-        return list(zip(self.rows, self.tones or [None] * len(self.rows), strict=True))
+        rows = [list(map(printable, row)) for row in self.rows]
+        return list(zip(rows, self.tones or [None] * len(rows), strict=True))
 
     def _html_row(self, tag: str, cells: Sequence[str], tone: Tone | None) -> str:
         def element(index: int, text: str) -> str:
@@ -50,6 +51,11 @@ class Grid(NamedTuple):
             return f'<{tag} style="{style}">{escape(text)}</{tag}>'
 
         return f"<tr>{''.join(element(index, text) for index, text in enumerate(cells))}</tr>"
+
+
+def printable(text: str) -> str:
+    """Text from a file, with control characters spelled out so that a terminal ignores them."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def as_text(content: RenderableType, width: int) -> str:

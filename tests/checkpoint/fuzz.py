@@ -7,6 +7,8 @@ runs it at length under a cap on memory. CI runs a short stretch of seeds.
 
 import argparse
 import io
+import json
+import pickle
 import random
 import re
 import resource
@@ -20,19 +22,22 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
+import h5py
 import numpy as np
 import torch
+from flax import nnx
 from torch import nn
 
 import fnrnn
-from tests.checkpoint.models import quietly, rezip, to_bytes
+from tests.checkpoint.models import quietly, rezip, to_bytes, write_keras_2
+from tests.checkpoint.onnx_models import draw_weights, model_of, recurrent
 
 EDGES = (0, 1, 2, 0x7F, 0x80, 0xFF, 2**16 - 1, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1)
 
 
 @cache
 def samples():
-    """Valid files by name. The first layer of each has hidden size 3."""
+    """Valid files by name."""
     torch.manual_seed(0)
     lstm = nn.LSTM(2, 3, 2, bidirectional=True)
     model = nn.ModuleDict({"lstm": nn.LSTM(2, 3, proj_size=2), "cell": nn.GRUCell(2, 3)})
@@ -45,6 +50,7 @@ def samples():
         for name in ("ours.safetensors", "ours.onnx"):
             fnrnn.save(fnrnn.from_torch(nn.GRU(30, 3, 2, batch_first=True)), Path(folder, name))
             ours[name] = Path(folder, name).read_bytes()
+        ours |= other_formats(Path(folder))
     export = {"dynamo": False, "do_constant_folding": False}
     return ours | {
         "zip": to_bytes(torch.save, training),
@@ -52,9 +58,29 @@ def samples():
         "module": to_bytes(torch.save, model, pickle_protocol=4),
         "legacy_module": legacy(nn.GRU(2, 3)),
         "torchscript": rezip(to_bytes(torch.jit.save, script), steady),
+        "pickle": pickle.dumps(arrays),
         "npz": to_bytes(lambda file: np.savez_compressed(file, **arrays)),
         "torch.onnx": to_bytes(torch.onnx.export, lstm, (torch.ones(4, 1, 2),), **export),
     }
+
+
+def other_formats(folder):
+    weights = [np.ones((2, 9)), np.ones((3, 9)), np.ones(9)]
+    layer = {"class_name": "GRU", "config": {"name": "old", "go_backwards": False}}
+    write_keras_2(folder / "h5", weights, layer, "2.4.0")
+    with h5py.File(folder / "weights", "w") as file:
+        for index, array in enumerate(weights):
+            file[f"layers/gru/cell/vars/{index}"] = array
+    with zipfile.ZipFile(folder / "keras", "w") as archive:
+        config = json.dumps({"class_name": "Sequential", "config": {"layers": [layer]}})
+        archive.writestr(zipfile.ZipInfo("config.json"), config)
+        archive.writestr(zipfile.ZipInfo("model.weights.h5"), (folder / "weights").read_bytes())
+    fnrnn.save(nnx.Dict(rnn=fnrnn.load(folder / "h5")), folder / "model.safetensors")
+    attributes = {"activations": ["HardSigmoid", "Tanh", "Elu"], "clip": 2.0}
+    node = recurrent("LSTM", [*"XWRB", "", "H", "", "P"], **attributes)
+    constants = draw_weights("LSTM") | {"P": np.ones((1, 39), "f"), "H": np.ones((1, 1, 13), "f")}
+    made = {name: (folder / name).read_bytes() for name in ("h5", "keras", "model.safetensors")}
+    return made | {"variant.onnx": model_of([node], constants).SerializeToString()}
 
 
 def legacy(value):
@@ -106,7 +132,11 @@ def mutant(name, seed):
     if not data.startswith(b"PK") or rng.random() < 0.3:
         return mutate(data, rng)
     members = zipfile.ZipFile(io.BytesIO(data)).namelist()
-    parsed = [member for member in members if member.endswith(("data.pkl", "rnn.py", ".npy"))]
+    parsed = [
+        member
+        for member in members
+        if member.endswith(("data.pkl", "rnn.py", ".npy", ".json", ".h5"))
+    ]
     chosen = rng.choice(parsed if rng.random() < 0.9 else members)
     return rezip(data, lambda member, old: mutate(old, rng) if member == chosen else old)
 
@@ -121,7 +151,8 @@ def try_reading(name, seed, path):
             warnings.simplefilter("ignore", UserWarning)
             layers = fnrnn.list_layers(path)
             fnrnn.read_tensors(path)
-            fnrnn.load(path, layers[seed % len(layers)].name if layers else None)
+            names = [layer.name for layer in layers]
+            fnrnn.load(path, [*names, None][seed % (len(names) + 1)])
     except fnrnn.CheckpointError:
         return "refused"
     except Exception as error:

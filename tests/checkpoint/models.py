@@ -2,10 +2,12 @@
 
 import copy
 import io
+import json
 import warnings
 import zipfile
 from contextlib import contextmanager
 
+import h5py
 import jax
 import numpy as np
 import onnxruntime
@@ -117,3 +119,15 @@ def run_onnx(model, **inputs):
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     runtime = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return runtime.run(None, inputs)
+
+
+def write_keras_2(path, weights, layer, version):
+    """One layer named `old`. With no `layer`, the file has weights alone."""
+    with h5py.File(path, "w") as file:
+        file.attrs["keras_version"] = version.encode()
+        if layer:
+            model = {"class_name": "Sequential", "config": [layer]}
+            file.attrs["model_config"] = json.dumps(model).encode()
+        group = file.create_group("model_weights/old/old_1" if layer else "old/old")
+        for name, array in zip(("kernel", "recurrent_kernel", "bias"), weights, strict=False):
+            group[f"{name}:0"] = array.astype("f")

@@ -1,5 +1,10 @@
 """Checkpoints that other projects publish, against PyTorch and ONNX Runtime."""
 
+import io
+import json
+import pickle
+
+import h5py
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +15,9 @@ from torch import nn
 import fnrnn
 from examples.published import fetch
 from tests.checkpoint import models
+from tests.checkpoint.keras_models import keras, quiet_keras
 from tests.checkpoint.models import assert_same_layer, assert_same_numbers, assert_same_tensors
+from tests.checkpoint.onnx_models import declare
 from tests.oracle import assert_close
 
 
@@ -51,10 +58,8 @@ def test_silero_has_one_lstm_in_three_formats():
     check(fnrnn.load(file("silero_vad.jit"), "_model_8k.decoder.rnn"), narrowband)
     state = {f"{name}_l0": value for name, value in module.state_dict().items()}
     check(fnrnn.load(file("silero_vad_16k_sequence.onnx")), holding(nn.LSTM(128, 128), state, ""))
-
-    assert fnrnn.list_layers(file("silero_vad.onnx")) == []
-    with pytest.raises(fnrnn.CheckpointError, match="no recurrent layer"):
-        fnrnn.load(file("silero_vad.onnx"))
+    check(fnrnn.load(file("silero_vad.onnx"), "16k/decoder.rnn"), module)
+    check(fnrnn.load(file("silero_vad.onnx"), "8k/decoder.rnn"), narrowband)
 
 
 def isolate_lstms(graph, opsets, outer_nodes=(), outer_tensors=()):
@@ -112,3 +117,67 @@ def test_g2p_cells_under_short_names():
         }
     for name in ("enc", "dec"):
         check(fnrnn.load(path, name), holding(nn.GRUCell(256, 256), state, f"{name}."))
+
+
+@pytest.mark.xdist_group("keras")
+@pytest.mark.parametrize(
+    ("name", "gates"), [("census2010_ln", "sigmoid"), ("nc_voter_name_race", "hard_sigmoid")]
+)
+def test_ethnicolr_matches_keras(name, gates):
+    path = fetch("ethnicolr==0.9.6", f"{name}_lstm.h5")
+    with h5py.File(path) as file:
+        layers = json.loads(file.attrs["model_config"])["config"]["layers"]
+        (config,) = (layer["config"] for layer in layers if layer["class_name"] == "LSTM")
+        group = file["model_weights"][config["name"]]
+        weights = [group[key][()] for key in group.attrs["weight_names"]]
+    assert config["recurrent_activation"] == gates
+    gates = gates if gates == "sigmoid" else lambda x: (0.2 * x + 0.5).clip(0, 1)
+    x = np.random.default_rng(0).standard_normal((3, 6, len(weights[0])), np.float32) / 10
+    with quiet_keras():
+        theirs = keras.layers.LSTM(config["units"], "tanh", gates, return_sequences=True)
+        theirs.build(x.shape)
+        theirs.set_weights(weights)
+        want = np.asarray(theirs(x))
+    assert_close(fnrnn.load(path)(x)[0], want)
+
+
+def test_ddddocr_quantised_lstm():
+    path = fetch("ddddocr==1.6.1", "common_old.onnx")
+    with pytest.warns(UserWarning, match="quantised"):
+        layer = fnrnn.load(path)
+    model = onnx.load(path)
+    (node,) = (node for node in model.graph.node if node.op_type == "DynamicQuantizeLSTM")
+    node.input[0], node.input[5], node.input[6] = "X", "", ""
+    node.output[0] = "Y"
+    tensors = [tensor for tensor in model.graph.initializer if tensor.name in node.input]
+    graph = onnx.helper.make_graph([node], "alone", [declare("X")], [declare("Y")], tensors)
+    alone = onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=8)
+    # ONNX Runtime rounds these inputs exactly, and the first step has no state to round.
+    x = np.random.default_rng(0).integers(0, 2, (1, 3, 512)).astype("f") / 4
+    x[..., ::2] = 0  # Without VNNI, the sum of two neighbours' products can saturate.
+    (y,) = models.run_onnx(alone.SerializeToString(), X=x)
+    assert_close(layer(x)[0], y.swapaxes(1, 2).reshape(1, 3, -1))
+
+
+class Arrays(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert name in ("_reconstruct", "ndarray", "dtype", "OrderedDict", "encode")
+        return super().find_class(module, name)
+
+
+def test_g2pm_plain_pickle():
+    path = fetch("g2pM==0.1.2.5", "np_ckpt.pkl")
+    with models.quietly():
+        arrays = Arrays(io.BytesIO(path.read_bytes())).load()
+    state = {name: torch.tensor(array) for name, array in arrays.items()}
+    check(fnrnn.load(path), holding(nn.LSTM(64, 32, bidirectional=True), state, "lstm."))
+
+
+def test_files_that_get_a_reason():
+    path = fetch("nakdimon==0.2.1", "Nakdimon.onnx")
+    with pytest.warns(UserWarning, match="4 Loop or Scan nodes"):
+        assert fnrnn.list_layers(path) == []
+    with pytest.raises(fnrnn.CheckpointError, match="tf2onnx"):
+        fnrnn.load(path)
+    with pytest.raises(fnrnn.CheckpointError, match="a Core ML model"):
+        fnrnn.load(fetch("kraken==7.1.1", "blla.mlmodel"))

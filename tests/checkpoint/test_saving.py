@@ -1,3 +1,4 @@
+import io
 import resource
 
 import jax
@@ -67,7 +68,9 @@ def test_what_cannot_be_saved_leaves_nothing(tmp_path):
     layer = fnrnn.from_torch(make("lstm_projected"))
     with pytest.raises(ValueError, match="cannot express proj_size=3"):
         fnrnn.save(layer, tmp_path / "layer.onnx")
-    with pytest.raises(ValueError, match=r"must end in \.safetensors, \.pt, \.onnx.*layer\.npz"):
+    with pytest.raises(
+        ValueError, match=r"must end in \.safetensors, \.pt, \.pth, \.onnx.*layer\.npz"
+    ):
         fnrnn.save(layer, tmp_path / "layer.npz")
     with pytest.raises(TypeError, match="no weights"):
         fnrnn.save(fnrnn.GELU(), tmp_path / "layer.pt")
@@ -101,3 +104,34 @@ def test_replacing_keeps_links_and_permissions(tmp_path):
     assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o600
     assert_same_layer(fnrnn.load(path), module)
+
+
+def test_open_files(tmp_path):
+    module = make("rnn_relu")
+    fnrnn.save(fnrnn.from_torch(module), buffer := io.BytesIO())
+    assert_same_layer(fnrnn.load(buffer), module)
+    with (tmp_path / "layer.pth").open("wb") as file:
+        fnrnn.save(fnrnn.load(buffer), file)
+    module.load_state_dict(torch.load(tmp_path / "layer.pth"))
+    with (tmp_path / "layer.pth").open("rb") as file:
+        assert fnrnn.read_tensors(file).keys() == module.state_dict().keys()
+    with pytest.raises(TypeError, match="binary file, but got StringIO"):
+        fnrnn.load(io.StringIO())
+
+
+@pytest.mark.parametrize("writes", [1, 4, 9])
+def test_ctrl_c_while_pytorch_writes(writes, tmp_path, monkeypatch):
+    class Interrupted(io.FileIO):
+        count = 0
+
+        def write(self, data):
+            self.count += 1
+            if self.count == writes:
+                raise KeyboardInterrupt
+            return super().write(data)
+
+    layer = fnrnn.from_torch(make("gru"))
+    monkeypatch.setattr(type(tmp_path), "open", lambda path, mode: Interrupted(path, mode))
+    with pytest.raises(KeyboardInterrupt):
+        fnrnn.save(layer, tmp_path / "layer.pt")
+    assert list(tmp_path.iterdir()) == []

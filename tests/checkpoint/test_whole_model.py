@@ -64,7 +64,6 @@ def port():
 
 def assert_same_function(port, original):
     port.eval()
-    port.head.layers[1].rngs = None  # still abstract
     want = original.double()(torch.tensor(TOKENS)).detach().numpy()
     assert_close(nnx.jit(Port.__call__)(port, TOKENS), want)
 

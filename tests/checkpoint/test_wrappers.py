@@ -1,11 +1,12 @@
 import pytest
 import torch
+from flax import nnx
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import fnrnn
 from fnrnn import CheckpointError
-from tests.checkpoint.models import assert_same_layer, make, quietly
+from tests.checkpoint.models import assert_same_layer, make, quietly, unrecorded
 from tests.oracle import assert_close
 
 
@@ -112,3 +113,16 @@ def test_prefix_stays_when_it_tells_two_layers_apart(write):
     assert [info.name for info in fnrnn.list_layers(path)] == ["a", "a.module"]
     assert_same_layer(fnrnn.load(path, "a"), outer)
     assert_same_layer(fnrnn.load(path, "a.module"), inner)
+
+
+@pytest.mark.parametrize("has_copy", [True, False])
+@pytest.mark.parametrize(("raw", "rest"), [("r.module.",) * 2, ("r.", "r.module."), ("r.",) * 2])
+def test_weight_drop_gives_the_raw_matrix(raw, rest, has_copy, write):
+    module = make("gru")
+    state = module.state_dict(prefix=rest)
+    state[f"{raw}weight_hh_l0_raw"] = weight = state.pop(f"{rest}weight_hh_l0")
+    state |= {f"{rest}weight_hh_l0": nn.functional.dropout(weight)} if has_copy else {}
+    assert_same_layer(fnrnn.load(write(state), "r", **unrecorded(module)), module)
+    model = nnx.Dict(r=fnrnn.from_torch(nn.GRU(5, 7, 3, True, True, 0.25, True)))
+    fnrnn.load_into(model, state)
+    assert_same_layer(model["r"], module)

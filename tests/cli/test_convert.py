@@ -5,7 +5,13 @@ import torch
 
 import fnrnn
 from fnrnn._cli import main
-from tests.checkpoint.models import assert_same_layer, assert_same_tensors, everything, make
+from tests.checkpoint.models import (
+    assert_same_layer,
+    assert_same_tensors,
+    everything,
+    make,
+    quietly,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +22,12 @@ def model_file(tmp_path, monkeypatch):
 
 def test_through_every_format(capsys):
     assert main(["convert", "model.pt", "a.onnx", "--name=rnn_tanh", "--nonlinearity=tanh"]) == 0
-    assert capsys.readouterr().out == "Wrote RNN(5, 7) to a.onnx.\n"
+    assert capsys.readouterr().out.splitlines() == [
+        "Wrote RNN(5, 7, bias=False, num_layers=1, batch_first=False, dropout=0.0, "
+        "bidirectional=False, nonlinearity='tanh') to a.onnx.",
+        "Assumed batch_first=False and dropout=0.0, which model.pt does not record. "
+        "See --batch-first and --dropout.",
+    ]
     assert main(["convert", "a.onnx", "b.safetensors"]) == 0
     assert_same_layer(fnrnn.load("b.safetensors"), make("rnn_tanh"))
     assert main(["convert", "b.safetensors", "c.pt"]) == 0
@@ -24,10 +35,12 @@ def test_through_every_format(capsys):
     assert_same_tensors(torch.load("c.pt"), make("rnn_tanh").state_dict())
 
 
-def test_flags_are_recorded():
+def test_flags_are_recorded(capsys):
     command = "convert model.pt a.safetensors --name gru --batch-first --dropout 0.25"
     assert main(command.split()) == 0
     assert_same_layer(fnrnn.load("a.safetensors"), make("gru"))
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "num_layers=3, batch_first=True, dropout=0.25, bidirectional=True" in line
 
 
 def test_float64_stays_float64():
@@ -56,3 +69,15 @@ def test_mistakes_are_one_line_and_write_nothing(arguments, message, capsys, tmp
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
+
+
+def test_tracing_with_packed_input_does_not_record_batch_first(capsys):
+    class Packing(torch.nn.ModuleList):
+        def forward(self, x, lengths):
+            return self[0](torch.nn.utils.rnn.pack_padded_sequence(x, lengths, True))[1]
+
+    with quietly():
+        model = Packing([torch.nn.GRU(3, 4, batch_first=True)])
+        torch.jit.trace(model, (torch.ones(2, 5, 3), torch.tensor([5, 3]))).save("traced.pt")
+    assert main(["convert", "traced.pt", "a.safetensors"]) == 0
+    assert "Assumed batch_first=False, which traced.pt does not" in capsys.readouterr().out

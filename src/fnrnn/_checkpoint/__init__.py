@@ -3,6 +3,7 @@
 from fnrnn._checkpoint.contents import LayerInfo
 from fnrnn._checkpoint.loading import list_layers, load, read_tensors
 from fnrnn._checkpoint.saving import save
+from fnrnn._checkpoint.state import state_dict
 from fnrnn._checkpoint.torch_modules import from_torch, to_torch
 from fnrnn._checkpoint.whole_model import load_into
 
@@ -14,5 +15,6 @@ __all__ = [
     "load_into",
     "read_tensors",
     "save",
+    "state_dict",
     "to_torch",
 ]

@@ -1,9 +1,9 @@
 """What every reader makes of a file: tensors that are not read yet, and what it says of layers."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ml_dtypes
@@ -11,6 +11,7 @@ import numpy as np
 
 from fnrnn import _layout
 from fnrnn._errors import CheckpointError
+from fnrnn._nnx.variant import Equations
 
 # By NumPy's names, which are PyTorch's too.
 DTYPES = {
@@ -26,11 +27,15 @@ FLOATS = tuple(DTYPES[name] for name in ("float16", "bfloat16", "float32", "floa
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor whose shape and dtype are known. `read()` gives an array that owns its values."""
+    """A tensor whose shape and dtype are known. `read()` gives an array that owns its values.
+
+    Tied tensors have one `origin`. None is a tensor that is not known to be tied.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray]
+    origin: Hashable = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Stored":
@@ -49,6 +54,7 @@ class Refused:
 
     reason: str
     """The rest of a sentence that begins with the tensor's name."""
+    origin: None = None
 
 
 Tensors = dict[str, Stored | Refused]
@@ -93,7 +99,9 @@ class StoredLayer:
     """A layer in a file, with its weights under PyTorch's names.
 
     `settings` are the constructor arguments that the file records and the shapes cannot tell. A
-    layer with a `problem` cannot be loaded, and has no `info` if its sizes are unknown too.
+    layer with a `problem` cannot be loaded, and has no `info` if its sizes are unknown too. One
+    that PyTorch cannot express has `equations` for each direction, and may run in `reverse` alone.
+    Each of the `notes` is a warning for whoever loads it, which follows the layer's name.
     """
 
     name: str
@@ -101,19 +109,56 @@ class StoredLayer:
     weights: Mapping[str, Stored] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    equations: tuple[Equations, ...] = ()
+    reverse: bool = False
+    notes: tuple[str, ...] = ()
+
+
+class Unreadable(Exception):
+    """The message is a layer's `problem`."""
 
 
 @dataclass(frozen=True)
 class Contents:
     """An open file.
 
-    `records` holds what the file says of the module at each prefix. `layers` is given by a format
-    whose layers are not found from the names of its tensors.
+    Attributes:
+        records: What the file says of the module at each prefix.
+        layers: Given by a format whose layers are not found from the names of its tensors.
+        stack: Gives all of those as one, if they are the layers of one module.
+        aliases: Further names of tied tensors, which the file stores once.
+        elsewhere: The tensors of the other shards, each with the reason that it is not here.
+        remarks: Sentences on what may be recurrent layers, and cannot be read.
+        if_empty: One more, which counts only if no layer is found.
+        caveat: A sentence that concerns every layer.
     """
 
     tensors: Tensors
     records: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     layers: Callable[[], list[StoredLayer]] | None = None
+    stack: Callable[[], StoredLayer | None] = lambda: None
+    aliases: Tensors = field(default_factory=dict)
+    elsewhere: Mapping[str, str] = field(default_factory=dict)
+    remarks: tuple[str, ...] = ()
+    if_empty: str | None = None
+    caveat: str | None = None
+
+    def with_ties(self, metadata: Mapping[str, Any]) -> "Contents":
+        """Safetensors' `save_model` notes each name that it drops, with the name that it keeps."""
+        tensors, aliases = dict(self.tensors), dict(self.aliases)
+        for dropped, kept in metadata.items():
+            tensor = tensors.get(kept) if isinstance(kept, str) else None
+            if isinstance(tensor, Stored) and dropped not in tensors:
+                aliases[dropped] = tensors[kept] = replace(tensor, origin=kept)
+        return replace(self, tensors=tensors, aliases=aliases)
+
+
+def unique(name: str | bytes, taken: Collection[str]) -> str:
+    """`name`, with a number if it is taken. Protobuf gives bytes for text that is not UTF-8."""
+    name = name if isinstance(name, str) else name.decode(errors="replace")
+    while name in taken:
+        name += f"#{len(taken)}"
+    return name
 
 
 def as_sizes(values: Any, what: str) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fnrnn import _layout
-from fnrnn._checkpoint import wrappers
+from fnrnn._checkpoint import variants, wrappers
 from fnrnn._checkpoint.contents import (
     FLOATS,
     Contents,
@@ -18,6 +18,7 @@ from fnrnn._checkpoint.contents import (
     Stored,
     StoredLayer,
     Tensors,
+    parsing,
     weight_shapes,
 )
 from fnrnn._errors import ShapeError
@@ -55,22 +56,39 @@ def shown_names(layers: list[StoredLayer]) -> list[str]:
 
 
 def _group_tensors(contents: Contents) -> list[StoredLayer]:
+    groups = _groups(contents.tensors | contents.aliases)
+    absent = _groups({key: Refused(reason) for key, reason in contents.elsewhere.items()})
+    absent = {wrappers.plain_name(name): group for name, group in absent.items()}
+    found = [
+        _assemble(
+            name, group | absent.get(wrappers.plain_name(name), {}), contents.records.get(name, {})
+        )
+        for name, group in groups.items()
+    ]
+    for name, record in contents.records.items():
+        if record.get("kind") == "Recurrent":
+            with parsing(f"the record of {name!r}"):
+                found.append(variants.from_record(name, record, contents.tensors))
+    return found
+
+
+def _groups(tensors: Tensors) -> dict[str, Tensors]:
+    """The tensors of each layer, under PyTorch's names."""
     groups: dict[str, Tensors] = defaultdict(dict)
-    for key, tensor in wrappers.resolve(contents.tensors).items():
+    for key, tensor in wrappers.resolve(tensors).items():
         if isinstance(tensor, Refused) and (match := _QUANTISED.fullmatch(key)):
             groups[match[1] or ""]["weight_hh"] = tensor
         elif match := _PARAMETER.fullmatch(key):
             group = groups[match["prefix"] or ""]
             name = _SPELLED_OUT.get(match["type"], match["type"]) + match["rest"]
             if match["part"]:
-                group.setdefault(name, Refused(f"is missing; there is only {key!r}"))
+                only = Refused(f"is missing; there is only {key!r}")
+                group.setdefault(name, tensor if isinstance(tensor, Refused) else only)
             elif isinstance(group.get(name), Stored):
                 group[name] = Refused("is there under two spellings")
             else:
                 group[name] = tensor
-    return [
-        _assemble(name, group, contents.records.get(name, {})) for name, group in groups.items()
-    ]
+    return groups
 
 
 def _assemble(name: str, tensors: Tensors, record: Mapping[str, Any]) -> StoredLayer:

@@ -1,6 +1,5 @@
 """A layer as its kind, its constructor arguments and its weights, and back again."""
 
-import warnings
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fnrnn import _nnx
+from fnrnn import _checks, _flax, _nnx
 from fnrnn._errors import ShapeError
 
 _CELL = ("input_size", "hidden_size", "bias")
@@ -53,6 +52,17 @@ def arguments_of(module: Any, kind: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in TORCH_ARGUMENTS[kind]}
 
 
+def config_of(layer: Any) -> dict[str, Any]:
+    """The kind of one of our layers, and the constructor arguments that decide its numbers."""
+    kind = kind_of(layer)
+    config = {"kind": kind, **arguments_of(layer, kind)}
+    if layer.dtype is not None:
+        config["dtype"] = np.dtype(layer.dtype).name
+    if bounds := _checks.clip_bounds(getattr(layer, "cell_clip", None)):
+        config["cell_clip"] = bounds if isinstance(layer.cell_clip, tuple) else bounds[1]
+    return config
+
+
 def weights_of(layer: Any) -> dict[str, np.ndarray]:
     """A copy of a layer's parameters on the host, in PyTorch's order."""
     return {name: np.array(value, order="C") for name, value in layer.state_dict().items()}
@@ -65,7 +75,7 @@ def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Mapping[str, 
     if rngs is not None and not isinstance(rngs, nnx.Rngs):
         raise TypeError(f"rngs must be an nnx.Rngs or None, but got {describe_type(rngs)}.")
     if "param_dtype" not in arguments:
-        arguments["param_dtype"] = _storage_dtype(weights)
+        arguments["param_dtype"] = storage_dtype(weights)
     layer = nnx.eval_shape(lambda: getattr(_nnx, kind)(**arguments, rngs=nnx.Rngs(0)))
     for name, array in weights.items():
         param = getattr(layer, name)
@@ -73,7 +83,7 @@ def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Mapping[str, 
             raise ShapeError(
                 f"{name} has shape {array.shape}, but this {kind} needs {param.shape}."
             )
-        param.set_value(jnp.array(array, layer.param_dtype))
+        param.set_value(rounded(array, layer.param_dtype))
     if getattr(layer, "rngs", None) is not None:
         rngs = nnx.Rngs(0) if rngs is None else rngs
         has_stream = "dropout" in rngs or "default" in rngs
@@ -81,15 +91,20 @@ def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Mapping[str, 
     return layer
 
 
-def _storage_dtype(weights: Mapping[str, np.ndarray]) -> np.dtype:
+def rounded(array: np.ndarray, dtype: Any) -> jax.Array:
+    """A weight on the device. One too large for `dtype` is infinite, as in PyTorch."""
+    with np.errstate(over="ignore"):
+        return jnp.array(array, dtype)
+
+
+def storage_dtype(weights: Mapping[str, np.ndarray]) -> np.dtype:
     """The narrowest dtype that holds every weight exactly."""
     with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
         exact = np.dtype(reduce(jnp.promote_types, {array.dtype for array in weights.values()}))
     available = np.dtype(jax.dtypes.canonicalize_dtype(exact))
     if available != exact:
-        warnings.warn(
+        _flax.warn(
             f"The weights are {exact}, and are rounded to {available} because jax_enable_x64 is "
-            'off. To keep them, call jax.config.update("jax_enable_x64", True) first.',
-            stacklevel=4,
+            'off. To keep them, call jax.config.update("jax_enable_x64", True) first.'
         )
     return available

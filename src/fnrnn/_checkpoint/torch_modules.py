@@ -1,13 +1,14 @@
 """Live PyTorch modules to ours and back."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from flax import nnx
 
 from fnrnn import _checks, _nnx
-from fnrnn._checkpoint import layers, wrappers
+from fnrnn._checkpoint import layers, variants, wrappers
 from fnrnn._checkpoint.contents import DTYPES, LayerInfo, Refused, Stored, Tensors, weight_shapes
 from fnrnn._errors import CheckpointError
 from fnrnn._optional import require
@@ -57,6 +58,7 @@ def to_torch(layer: Any) -> Any:
     >>> fnrnn.to_torch(fnrnn.LSTM(3, 5, num_layers=2, rngs=nnx.Rngs(0)))
     LSTM(3, 5, num_layers=2)
     """
+    variants.refuse(layer, "copied to PyTorch", "fnrnn.state_dict gives its weights.")
     kind = layers.kind_of(layer)
     torch = require("torch", "to_torch")
     arguments = layers.arguments_of(layer, kind)
@@ -86,9 +88,14 @@ def as_stored(value: Any) -> Stored | Refused:
     if getattr(value, "is_meta", False):
         return Refused("is on the meta device, so it has no values")
     try:
-        return Stored.of(np.asarray(_checks.array("it", value)))
+        stored = Stored.of(np.asarray(_checks.array("it", value)))
     except TypeError:
         return Refused(f"must be a dense, unquantised array, but is {layers.describe_type(value)}")
+    if hasattr(value, "data_ptr") and stored.nbytes:
+        return replace(
+            stored, origin=(value.device, value.data_ptr(), stored.shape, value.stride())
+        )
+    return stored
 
 
 def unwrap(module: Any, torch: Any) -> Any:

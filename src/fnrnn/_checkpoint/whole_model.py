@@ -1,11 +1,11 @@
 """Filling a whole NNX model from a PyTorch model's tensors."""
 
-import os
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -13,49 +13,27 @@ from flax import nnx
 from fnrnn import _checks
 from fnrnn._checkpoint import layers, wrappers
 from fnrnn._checkpoint.contents import Refused, Stored, Tensors
-from fnrnn._checkpoint.formats import PathLike, open_checkpoint
+from fnrnn._checkpoint.formats import Source, is_source, open_checkpoint
+from fnrnn._checkpoint.renaming import Rename, renamer, suggestion
+from fnrnn._checkpoint.rules import rule_of
+from fnrnn._checkpoint.slots import Leaf, Slot, Slots, attribute, owner
 from fnrnn._checkpoint.torch_modules import as_stored
 from fnrnn._errors import CheckpointError
 from fnrnn._nnx.base import place_like
-
-Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
-
-# Where PyTorch's name for an attribute differs from Flax's.
-_TORCH_NAMES: dict[type, dict[str, str]] = {
-    nnx.Linear: {"kernel": "weight"},
-    nnx.Conv: {"kernel": "weight"},
-    nnx.Embed: {"embedding": "weight"},
-    nnx.LayerNorm: {"scale": "weight"},
-    nnx.BatchNorm: {"scale": "weight", "mean": "running_mean", "var": "running_var"},
-}
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """A place for one tensor. A counter that Flax does without has no variable."""
-
-    variable: nnx.Variable | None
-    is_kernel: bool = False
-
-    def axes(self, rank: int) -> tuple[int, ...]:
-        """PyTorch's kernels are (out, in, *window), and Flax's (*window, in, out)."""
-        return (*range(2, rank), 1, 0) if self.is_kernel else tuple(range(rank))
-
-    def torch_shape(self, variable: nnx.Variable) -> tuple[int, ...]:
-        shape = _current(variable).shape
-        return tuple(shape[axis] for axis in np.argsort(self.axes(len(shape))))
+from fnrnn._tables import printable
 
 
 def load_into(
-    model: nnx.Module, path_or_tensors: PathLike | Mapping[str, Any], rename: Rename = None
+    model: nnx.Module, path_or_tensors: Source | Mapping[str, Any], rename: Rename = None
 ) -> None:
     """Fill an NNX model whose attributes are named like those of a PyTorch model.
 
-    It fills fnrnn's layers, bare variables, and `nnx.Linear`, `Embed`, `Conv`, `LayerNorm` and
-    `BatchNorm`, transposing kernels. Values take the model's dtypes and sharding.
+    It fills fnrnn's layers, bare variables and arrays, and Flax's linear layers, convolutions,
+    embeddings, norms, `PReLU` and `MultiHeadAttention`, each in Flax's layout. Values take the
+    model's dtypes and sharding. It warns if tied tensors go to separate parameters.
 
     Args:
-        model: The model, which may come from `nnx.eval_shape`.
+        model: The model. If it comes from `nnx.eval_shape`, its random streams get fixed seeds.
         path_or_tensors: A file that `read_tensors` can read, or a mapping such as a state dict.
         rename: Maps the checkpoint's names to the model's, or to None to drop them. Either a
             function of the whole name, or a mapping of dotted prefixes, of which the longest
@@ -72,29 +50,26 @@ def load_into(
     >>> bool((model["head"].kernel[...] == trained["fc"].weight.detach().numpy().T).all())
     True
     """
-    if not isinstance(model, nnx.Module):
-        raise TypeError(f"model must be an nnx.Module, but got {layers.describe_type(model)}.")
-    is_mapping = isinstance(rename, Mapping) and all(
-        isinstance(old, str) and isinstance(new, str | None) for old, new in rename.items()
-    )
-    if not (rename is None or callable(rename) or is_mapping):
-        raise TypeError(
-            f"rename must be a function, or map strings to strings or None, but got {rename!r}."
-        )
-    slots = dict(find_slots(model, (), ()))
+    matching = _Matching(Slots(model), rename)
     if isinstance(path_or_tensors, Mapping):
-        values = _match(slots, dict(_flatten(path_or_tensors, "")), rename)
-    elif isinstance(path_or_tensors, str | os.PathLike):
+        values = matching.values(dict(_flatten(path_or_tensors, "")), {})
+    elif is_source(path_or_tensors):
         with open_checkpoint(path_or_tensors) as contents:
-            values = _match(slots, contents.tensors, rename)
+            values = matching.values(contents.tensors, contents.aliases)
     else:
         raise TypeError(
-            "path_or_tensors must be a path or a mapping such as module.state_dict(), "
-            f"but got {layers.describe_type(path_or_tensors)}."
+            "path_or_tensors must be a path, a binary file or a mapping such as "
+            f"module.state_dict(), but got {layers.describe_type(path_or_tensors)}."
         )
-    placed = [(variable, place_like(array, _current(variable))) for variable, array in values]
-    for variable, value in placed:
-        variable.set_value(value)
+    for labels in matching.broken_ties():
+        warnings.warn(
+            f"The checkpoint ties {printable(' and '.join(labels))}, but the model has separate "
+            "parameters for them, which training will move apart. Share one variable.",
+            stacklevel=2,
+        )
+    for leaf, value in [(leaf, place_like(array, leaf.value)) for leaf, array in values]:
+        leaf.set(value)
+    _seed_abstract_streams(model)
 
 
 def _flatten(tensors: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Stored | Refused]]:
@@ -105,118 +80,116 @@ def _flatten(tensors: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Sto
             yield f"{prefix}{key}", as_stored(value)
 
 
-def find_slots(
-    node: Any, path: tuple[str, ...], ancestors: tuple[int, ...]
-) -> Iterator[tuple[str, _Slot]]:
-    """Every variable under PyTorch's name for it. A shared one has several."""
-    if id(node) in ancestors:
-        return
-    if isinstance(node, nnx.Sequential):  # PyTorch numbers the layers directly
-        children = {**vars(node), "layers": None} | dict(enumerate(node.layers))
-    elif isinstance(node, nnx.Pytree):
-        children = vars(node)
-    elif isinstance(node, dict | list | tuple):
-        children = node if isinstance(node, dict) else dict(enumerate(node))
-    else:
-        return
-    names = next((names for cls, names in _TORCH_NAMES.items() if isinstance(node, cls)), {})
-    for key, child in children.items():
-        child_path = (*path, names.get(str(key), str(key)))
-        if not isinstance(child, nnx.Variable):
-            yield from find_slots(child, child_path, (*ancestors, id(node)))
-        elif not isinstance(child, nnx.RngState) and child.get_value() is not None:
-            yield ".".join(child_path), _Slot(child, key == "kernel" and key in names)
-    if isinstance(node, nnx.BatchNorm):
-        yield ".".join((*path, "num_batches_tracked")), _Slot(None)
+class _Matching:
+    """Finds each tensor its slot, and collects everything that is wrong."""
 
+    def __init__(self, slots: Slots, rename: Rename) -> None:
+        self._slots, self._rename, self._renamed = slots, rename, renamer(rename)
+        self._problems: dict[str, list[str]] = defaultdict(list)
+        self._offered: set[int] = set()
+        self._fitting: list[tuple[str, Slot, Stored]] = []
 
-def _renamed(name: str, rename: Rename) -> str | None:
-    if rename is None:
-        return name
-    if callable(rename):
-        result = rename(name)
-        if result is None or isinstance(result, str):
-            return result
-        raise TypeError(f"rename must return a string or None, but gave {result!r} for {name!r}.")
-    targets = {prefix.strip("."): target for prefix, target in rename.items()}
-    parts = name.split(".")
-    for length in range(len(parts), -1, -1):
-        prefix = ".".join(parts[:length])
-        for spelling in (prefix, wrappers.plain_name(prefix)):
-            if spelling in targets:
-                target = targets[spelling]
-                if target is None:
-                    return None
-                return ".".join(filter(None, [target.strip("."), *parts[length:]]))
-    return name
+    def values(self, tensors: Tensors, aliases: Tensors) -> list[tuple[Leaf, np.ndarray]]:
+        """Each leaf's new value, in Flax's layout, if everything fits."""
+        unused, used = {}, set()
+        for key, tensor in self._unwrapped(tensors | aliases):
+            if (name := self._renamed(key)) is None:
+                continue
+            label = key if name == key else f"{key} (as {name})"
+            if candidates := self._slots.find(key, name):
+                self._offer(key, label, tensor, candidates)
+                used.add(tensor.origin)
+            elif key not in aliases:
+                unused[key] = label, tensor.origin
+        # A model may hold a tied tensor under only one of its names.
+        unused = {k: label for k, (label, tie) in unused.items() if tie is None or tie not in used}
+        missing = [name for name, slot in self._slots.usual.items() if self._is_missing(slot)]
+        values = self._read()
+        self._problems["unused"] += unused.values()
+        self._problems["missing"] += missing
+        self._problems["no rule"] += self._without_rule([*missing, *map(self._renamed, unused)])
+        lines = [f"  {k}: {item}" for k in sorted(self._problems) for item in self._problems[k]]
+        if self._rename is None and (mapping := suggestion(unused, missing)):
+            lines.insert(0, f"They lie under a prefix: try rename={mapping!r}.")
+        if lines:
+            lines.insert(0, "the tensors do not fit the model, which is unchanged.")
+            raise CheckpointError("\n".join(map(printable, lines)))
+        return values
 
+    def broken_ties(self) -> list[list[str]]:
+        """The names of each tensor that fills several parameters."""
+        ties: dict[Hashable, dict[int, str]] = defaultdict(dict)
+        for label, slot, tensor in self._fitting:
+            if tensor.origin is not None and isinstance(slot.leaves[0].held, nnx.Param):
+                ties[tensor.origin].setdefault(slot.leaves[0].identity, label)
+        return [list(labels.values()) for labels in ties.values() if len(labels) > 1]
 
-def _match(
-    slots: Mapping[str, _Slot], tensors: Tensors, rename: Rename
-) -> list[tuple[nnx.Variable, np.ndarray]]:
-    """Each variable's new value, in Flax's layout, if everything fits."""
-    by_plain_name = defaultdict(list)
-    for name in slots:
-        by_plain_name[wrappers.plain_name(name)].append(name)
-    problems: dict[str, list[str]] = defaultdict(list)
-    sources: dict[int, list[tuple[str, _Slot, Stored]]] = defaultdict(list)
-    offered = set()
-    # A model may have variables of its own called w_g and w_v, which are then no weight norm.
-    own = {name.rpartition(".")[2] for name in slots}
-    plain = {key: tensor for key, tensor in tensors.items() if key.rpartition(".")[2] in own}
-    rest = wrappers.resolve({key: tensor for key, tensor in tensors.items() if key not in plain})
-    for key, tensor in [*plain.items(), *rest.items()]:
-        name = _renamed(key, rename)
-        if name is None:
-            continue
-        label = key if name == key else f"{key} (as {name})"
-        candidates = [name] if name in slots else by_plain_name[wrappers.plain_name(name)]
-        if len(candidates) != 1:
-            problems["unused"].append(label)
-            continue
-        slot = slots[candidates[0]]
-        if slot.variable is None:
-            continue
-        offered.add(id(slot.variable))
-        shape, dtype = slot.torch_shape(slot.variable), _current(slot.variable).dtype
+    def _unwrapped(self, tensors: Tensors) -> list[tuple[str, Stored | Refused]]:
+        # A model may have variables of its own called w_g and w_v, which are then no weight norm.
+        own = set(map(attribute, self._slots.usual))
+
+        def is_placed(key: str) -> bool:
+            name = self._renamed(key)
+            return name is None or attribute(name) in own
+
+        tensors = wrappers.without_weight_drop(tensors, keep=is_placed)
+        plain = {key: tensor for key, tensor in tensors.items() if attribute(key) in own}
+        rest = wrappers.merge_parts({k: tensor for k, tensor in tensors.items() if k not in plain})
+        return [*plain.items(), *rest.items()]
+
+    def _offer(self, key: str, label: str, tensor: Stored | Refused, slots: list[Slot]) -> None:
+        self._offered.update(leaf.identity for leaf in slots[0].leaves)
+        if not slots[0].leaves:
+            return
         if isinstance(tensor, Refused):
-            problems["unreadable"].append(f"{label} {tensor.reason}")
-        elif tensor.shape != shape:
-            problems["misshapen"].append(f"{label} is {tensor.shape}, expected {shape}")
+            return self._problems["unreadable"].append(f"{label} {tensor.reason}")
+        slot = next((slot for slot in slots if slot.shape == tensor.shape), slots[0])
+        name, dtype = slot.leaves[0].name, slot.leaves[0].value.dtype
+        sizes = [size for size in tensor.shape if size > 1]
+        is_renamed_weight = attribute(key) == "weight" and attribute(name) != "weight"
+        if slot.shape != tensor.shape:
+            self._problems["misshapen"].append(f"{label} is {tensor.shape}, expected {slot.shape}")
         elif _family(tensor.dtype) != _family(dtype):
-            problems["of the wrong type"].append(f"{label} is {tensor.dtype}, expected {dtype}")
+            problem = f"{label} is {tensor.dtype}, expected {dtype}"
+            self._problems["of the wrong type"].append(problem)
+        elif is_renamed_weight and len(set(sizes)) < len(sizes) and self._is_unruled(name):
+            problem = f"{label} fits in more than one way, and {self._without_rule([name])[0]}"
+            self._problems["no rule"].append(problem)
         else:
-            sources[id(slot.variable)].append((label, slot, tensor))
-    for name, slot in slots.items():
-        is_needed = isinstance(slot.variable, nnx.Param | nnx.BatchStat)
-        if is_needed and id(slot.variable) not in offered:
-            problems["missing"].append(name)
+            self._fitting.append((label, slot, tensor))
 
-    values = []
-    for tied in sources.values():
-        first, *others = (t.read().transpose(slot.axes(len(t.shape))) for _, slot, t in tied)
-        if not all(np.array_equal(first, other, equal_nan=True) for other in others):
-            problems["different, but for one variable"].append(" and ".join(s[0] for s in tied))
-        label, slot, _ = tied[0]
-        if slot.variable is not None and (
-            problem := _checks.narrowing_problem(first, _current(slot.variable).dtype)
-        ):
-            problems["out of range"].append(f"{label} {problem}")
-        values.append((slot.variable, first))
-    if problems:
-        lines = [f"\n  {kind}: {item}" for kind in sorted(problems) for item in problems[kind]]
-        raise CheckpointError(
-            f"the tensors do not fit the model, which is unchanged.{''.join(lines)}"
-        )
-    return values
+    def _is_unruled(self, name: str) -> bool:
+        return rule_of(self._slots.modules.get(owner(name))) is None
 
+    def _is_missing(self, slot: Slot) -> bool:
+        needed = (leaf for leaf in slot.leaves if isinstance(leaf.held, nnx.Param | nnx.BatchStat))
+        return any(leaf.identity not in self._offered for leaf in needed)
 
-def _current(variable: nnx.Variable) -> Any:
-    """A variable's array, or its shape and dtype in an abstract model."""
-    value = variable.get_value()
-    return value if hasattr(value, "dtype") else jnp.asarray(value)
+    def _without_rule(self, names: list[Any]) -> list[str]:
+        return list(dict(filter(None, map(self._slots.without_rule, names))).values())
+
+    def _read(self) -> list[tuple[Leaf, np.ndarray]]:
+        found: dict[int, tuple[str, Leaf, np.ndarray]] = {}
+        for label, slot, tensor in self._fitting:
+            for leaf, array in zip(slot.leaves, slot.split(tensor.read()), strict=True):
+                first, _, earlier = found.setdefault(leaf.identity, (label, leaf, array))
+                if earlier is not array and not np.array_equal(earlier, array, equal_nan=True):
+                    self._problems["different, but for one variable"].append(f"{first} and {label}")
+                elif problem := _checks.narrowing_problem(array, leaf.value.dtype):
+                    self._problems["out of range"].append(f"{label} {problem}")
+        return [(leaf, array) for _, leaf, array in found.values()]
 
 
 def _family(dtype: np.dtype) -> tuple[bool, bool]:
     """Casting within a family rounds at worst. Across them, it misreads quantised weights."""
     return jnp.issubdtype(dtype, jnp.floating), jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def _seed_abstract_streams(model: nnx.Module) -> None:
+    """`nnx.eval_shape` leaves only the shapes of dropout's keys, and no checkpoint has them."""
+    streams = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.RngState)]
+    for seed, variable in enumerate(streams):
+        if isinstance(old := variable.get_value(), jax.ShapeDtypeStruct):
+            is_key = isinstance(variable, nnx.RngKey)
+            keys = jax.random.split(jax.random.key(seed), old.shape) if is_key else None
+            variable.set_value(jnp.zeros(old.shape, old.dtype) if keys is None else keys)

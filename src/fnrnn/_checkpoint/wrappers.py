@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fnrnn._checkpoint.contents import FLOATS, Refused, Stored, Tensors
 # What DataParallel, torch.compile, FSDP and activation checkpointing add to a path.
 _TRANSPARENT = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARAMETRIZED = re.compile(r"(|.*\.)parametrizations\.([^.]+)\.(.+)", re.DOTALL)
+_RAW = re.compile(r"(|.*\.)((?:weight|bias)[^.]*)_raw", re.DOTALL)
 
 _PARAMETRIZATION = Refused(
     "is computed by a parametrization other than weight norm, such as spectral norm; call "
@@ -27,6 +29,26 @@ def plain_name(name: str) -> str:
 
 def resolve(tensors: Tensors) -> Tensors:
     """Replace the parts of each wrapped weight with the weight, or the reason for refusing it."""
+    return merge_parts(without_weight_drop(tensors))
+
+
+def without_weight_drop(tensors: Tensors, keep: Callable[[str], bool] = lambda _: False) -> Tensors:
+    """Put each `W_raw` in the place of `W`, which is a copy under the last mask of dropout.
+
+    The raw weight belongs either to the layer, or to a wrapper whose `module` is the layer.
+    """
+    raw = {name: match for name in tensors if (match := _RAW.fullmatch(name)) and not keep(name)}
+    owners = {name[: name.rfind(".") + 1] for name in tensors if name not in raw}
+    resolved = {name: tensor for name, tensor in tensors.items() if name not in raw}
+    for name, (prefix, weight) in ((name, match.groups()) for name, match in raw.items()):
+        is_outside = prefix not in owners and f"{prefix}module." in owners
+        is_outside |= f"{prefix}module.{weight}" in tensors and prefix + weight not in tensors
+        resolved[prefix + "module." * is_outside + weight] = tensors[name]
+    return resolved
+
+
+def merge_parts(tensors: Tensors) -> Tensors:
+    """`resolve`, but for weight drop."""
     # Wrappers stack, as when the `v` of a weight norm is pruned. Each pass undoes one level.
     for _ in range(4):
         merged = _find_suffixed(tensors) or _find_parametrized(tensors)

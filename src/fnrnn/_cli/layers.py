@@ -12,11 +12,12 @@ from rich.text import Text
 
 from fnrnn._checkpoint import LayerInfo, list_layers
 from fnrnn._checkpoint.contents import weight_shapes
-from fnrnn._cli.notices import printable, warnings_as_notices
+from fnrnn._cli.notices import warnings_as_notices
+from fnrnn._tables import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a torch.save, TorchScript, safetensors, .npz or ONNX file")
+    parser.add_argument("file", help="a PyTorch, safetensors, NumPy, ONNX or Keras file")
     parser.add_argument("--json", action="store_true", help="print a JSON list instead of a table")
 
 

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fnrnn._tables import printable
+
 
 @contextmanager
 def warnings_as_notices(command: str) -> Iterator[None]:
@@ -15,8 +17,3 @@ def warnings_as_notices(command: str) -> Iterator[None]:
             f"fnrnn {command}: {printable(str(message))}", file=sys.stderr
         )
         yield
-
-
-def printable(text: str) -> str:
-    """Text from a file, with control characters spelled out so that a terminal ignores them."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

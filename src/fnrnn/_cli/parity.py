@@ -12,10 +12,11 @@ from rich.progress import track
 from rich.table import Column, Table
 from rich.text import Text
 
-from fnrnn._cli.notices import printable, warnings_as_notices
+from fnrnn._cli.notices import warnings_as_notices
 from fnrnn._cli.overrides import add_override_flags, read_overrides
 from fnrnn._parity import ParityReport, surveys
 from fnrnn._parity.report import number
+from fnrnn._tables import printable
 
 Outcome = ParityReport | str  # The text says why a layer could not be checked.
 

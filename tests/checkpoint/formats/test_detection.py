@@ -18,7 +18,7 @@ FOREIGN = {
     "is empty": b"",
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
     "failed download": b"\n<!DOCTYPE html><html><body>404 Not Found</body></html>",
-    "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(99),
+    "HDF5 file is truncated or damaged": b"\x89HDF\r\n\x1a\n" + bytes(99),
     "gzip": gzip.compress(bytes(range(99)), mtime=0),
     r"single \.npy": to_bytes(lambda file: np.save(file, np.ones(3))),
     r"zip of something else \('notes.txt'\)": to_bytes(zip_of, "notes.txt"),

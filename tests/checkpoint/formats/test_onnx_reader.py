@@ -140,31 +140,13 @@ def test_external_data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("op", "attributes", "name"),
-    [
-        ("GRU", {}, "linear_before_reset=0"),
-        ("LSTM", {"inputs": [*"XWRB", "", "", "", "P"]}, "peepholes"),
-        ("LSTM", {"activations": ["HardSigmoid", "Tanh", "Tanh"]}, "hardsigmoid"),
-        ("RNN", {"activations": ["Sigmoid"]}, "sigmoid"),
-        ("LSTM", {"input_forget": 1}, "input_forget=1"),
-        ("LSTM", {"clip": 3.0}, "clip=3"),
-        ("RNN", {"direction": "reverse"}, "direction='reverse'"),
-    ],
-)
-def test_what_pytorch_cannot_express_is_listed_but_refused(op, attributes, name, write):
-    weights = draw_weights(op) | {"P": np.ones((1, 39), "f")}
-    path = write(model_of([recurrent(op, **attributes)], weights).SerializeToString())
-    assert [info.kind for info in fnrnn.list_layers(path)] == [op]
-    with pytest.raises(CheckpointError, match=f"cannot express .*{name}"):
-        fnrnn.load(path)
-
-
-@pytest.mark.parametrize(
     ("nodes", "message"),
     [
         ([recurrent("RNN", "XXR")], "the model's input 'X'"),
         ([helper.make_node("Erf", ["W"], ["V"]), recurrent("RNN", "XVR")], "the operator 'Erf'"),
-        ([recurrent("DynamicQuantizeLSTM", domain="com.microsoft")], "DynamicQuantizeLSTM"),
+        ([recurrent("AttnLSTM", domain="com.microsoft")], "AttnLSTM"),
+        ([recurrent("RNN", activations=["Swish"])], "unknown activation 'swish'"),
+        ([recurrent("RNN", activations=["ScaledTanh"])], "no alpha or no beta"),
         ([recurrent("GRU")], r"W has shape \(1, 13, 11\), not \(1, 39, 11\)"),
     ],
 )

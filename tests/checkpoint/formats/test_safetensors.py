@@ -41,7 +41,7 @@ def with_metadata(version="1", **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": "2"}, "format version 2, but .* up to version 1. Upgrade"),
+        ({"version": "3"}, "format version 3, but .* up to version 2. Upgrade"),
         ({"kind": "GRU"}, "says kind='GRU', but its weights 'LSTM'"),
         ({"num_layers": 3}, "says num_layers=3, but its weights 2"),
         ({"dropout": 7}, "wrong setting: dropout"),

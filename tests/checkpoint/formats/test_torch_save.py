@@ -199,6 +199,25 @@ def test_frozen_torchscript_says_so(write):
         fnrnn.list_layers(write(to_bytes(torch.jit.save, frozen)))
 
 
-def test_plain_pickle_says_so(write):
-    with pytest.raises(CheckpointError, match=r"a pickle that torch\.save did not write"):
-        fnrnn.read_tensors(write(pickle.dumps({"a": np.ones(3)})))
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_plain_pickle_of_arrays(protocol, write):
+    module = make("lstm")
+    arrays = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
+    assert_same_layer(fnrnn.load(write(pickle.dumps({"rnn": arrays}, protocol))), module)
+    with pytest.warns(UserWarning, match=r"'a' was pickled without torch\.save"):
+        assert fnrnn.read_tensors(write(pickle.dumps({"a": torch.ones(2)}, protocol))) == {}
+
+
+def test_plain_pickle_runs_nothing(write, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "made"), "w")
+
+    assert list(fnrnn.read_tensors(write(pickle.dumps([Trap(), np.ones(1)])))) == ["1"]
+    assert not (tmp_path / "made").exists()
+
+
+def test_exported_program_is_named(write):
+    program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+    with pytest.raises(CheckpointError, match=r"a \.pt2 archive"):
+        fnrnn.load(write(to_bytes(torch.export.save, program)))

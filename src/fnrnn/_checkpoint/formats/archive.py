@@ -28,6 +28,17 @@ def map_file(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
+def map_stream(file: IO[bytes]) -> mmap.mmap:
+    """A copy of an open file, from its start if it can seek."""
+    if file.seekable():
+        file.seek(0)
+    if not (content := file.read()):
+        raise CheckpointError("the file is empty.")
+    data = mmap.mmap(-1, len(content))
+    data[:] = content
+    return data
+
+
 def section(data: mmap.mmap | memoryview, start: int, size: int, what: str) -> memoryview:
     """A view of `size` bytes, which must all be there."""
     if start < 0 or size < 0 or start + size > len(data):
@@ -44,7 +55,7 @@ class Archive:
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
         with parsing("the zip archive"):
-            self._zip = zipfile.ZipFile(_Seekable(data))
+            self._zip = zipfile.ZipFile(Seekable(data))
             self.members = {i.filename: i for i in self._zip.infolist() if i.filename[-1] != "/"}
         check_claim(sum(info.file_size for info in self.members.values()), len(data))
         self._inflated: tuple[str, memoryview] | None = None
@@ -92,21 +103,29 @@ class Archive:
         return info
 
 
-class _Seekable(io.RawIOBase):
-    """A map as the file that `zipfile` wants. Maps lack `seekable` before Python 3.13."""
+class Seekable(io.RawIOBase):
+    """Bytes in memory as a file, with no copy of them."""
 
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data = data
+    def __init__(self, data: mmap.mmap | memoryview) -> None:
+        self._data, self._position = data, 0
 
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: Any = 0) -> int:
-        try:
-            self._data.seek(offset, whence)
-        except ValueError as error:
-            raise OSError(str(error)) from None
-        return self._data.tell()
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, len(self._data))[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
 
     def read(self, size: int | None = -1) -> bytes:
-        return self._data.read(size)
+        end = None if size is None or size < 0 else self._position + size
+        content = bytes(self._data[self._position : end])
+        self._position += len(content)
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        memoryview(buffer)[: len(content)] = content
+        return len(content)

@@ -154,7 +154,7 @@ class _Machine:
                 return self.persistent[-1]
             case "DUP":
                 return self.stack[-1]
-        raise ValueError(f"torch.save never writes the instruction {opcode}")
+        raise ValueError(f"no checkpoint holds the instruction {opcode}")
 
     def _pop(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fnrnn._checkpoint.formats.onnx_graph import STANDARD_DOMAINS, Graph, Scope
+from fnrnn._checkpoint.formats.onnx_graph import Graph, Scope, operator
 from fnrnn._checkpoint.formats.onnx_tensors import NotConstant
 from fnrnn._checkpoint.limits import MAX_DEPTH, check_claim, check_limit
 
@@ -55,14 +55,25 @@ class Constants:
         if (scope, name) not in self._values:
             inputs = [self.get(i, scope, depth + 1) if i else None for i in source.input]
             with np.errstate(all="ignore"):
-                outputs = self._run(source, inputs, self._graph.settings(source, scope))
+                outputs = self._run(source, inputs, scope)
             outputs = outputs if isinstance(outputs, list) else [outputs]
             for output, value in zip(source.output, outputs, strict=True):
                 check_claim(value.nbytes, self._file.size)
                 self._values[scope, output] = np.asarray(value)
         return self._values[scope, name]
 
-    def _run(self, node: Any, inputs: list[Any], settings: dict[str, Any]) -> Any:
+    def suppose(self, name: str, scope: Scope, value: np.ndarray) -> None:
+        """Give a value to what the file does not fix."""
+        self._values[scope, name] = value
+
+    def fill(self, node: Any, scope: Scope) -> np.ndarray:
+        """The number that a ConstantOfShape node repeats."""
+        value = self._graph.settings(node, scope).get("value")
+        return np.zeros((), np.float32) if value is None else self._file.view(value).reshape(())
+
+    def _run(self, node: Any, inputs: list[Any], scope: Scope) -> Any:
+        settings = self._graph.settings(node, scope)
+
         def argument(position: int, name: str, default: Any = None) -> Any:
             """A list of integers, which older operator sets give as an attribute."""
             if position < len(inputs) and inputs[position] is not None:
@@ -70,7 +81,7 @@ class Constants:
                 return inputs[position].reshape(-1).tolist()
             return settings.get(name, default)
 
-        op = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        op = operator(node)
         x = inputs[0] if inputs else np.empty(0)
         match op:
             case "Constant":
@@ -105,8 +116,7 @@ class Constants:
             case "Expand":
                 return np.broadcast_to(x, np.broadcast_shapes(x.shape, argument(1, "shape")))
             case "ConstantOfShape":
-                value = self._file.view(settings["value"]) if settings else np.float32(0)
-                return np.broadcast_to(value.reshape(()), argument(0, "shape"))
+                return np.broadcast_to(self.fill(node, scope), argument(0, "shape"))
             case "Reshape":
                 keep = not settings.get("allowzero")
                 sizes = enumerate(argument(1, "shape"))
@@ -116,6 +126,18 @@ class Constants:
             case "Cast" | "CastLike":
                 dtype = self._file.dtype(settings["to"]) if op == "Cast" else inputs[1].dtype
                 return self._compute(x.shape, dtype, lambda: x)
+            case "DequantizeLinear" if not settings.get("block_size"):
+                scale, zero = inputs[1], inputs[2] if len(inputs) > 2 else None
+                axes = [
+                    -1 if a == settings.get("axis", 1) % max(x.ndim, 1) else 1
+                    for a in range(x.ndim)
+                ]
+                zero = 0 if zero is None else zero.reshape(axes)
+                return self._compute(
+                    x.shape,
+                    scale.dtype,
+                    lambda: (x.astype(np.float32) - zero) * scale.reshape(axes),
+                )
             case "Concat":
                 axis, shape = settings["axis"], list(x.shape)
                 shape[axis] = sum(part.shape[axis] for part in inputs)

@@ -1,13 +1,16 @@
 """Walks an ONNX graph with its subgraphs and functions, noting where each name is defined."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from fnrnn._checkpoint.formats.onnx_tensors import OnnxFile
 from fnrnn._checkpoint.limits import MAX_DEPTH, MAX_REVISITS, check_limit
 
-STANDARD_DOMAINS = ("", "ai.onnx")
+
+def operator(node: Any) -> str:
+    """A node's type, with its domain unless that is the standard one."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
 @dataclass(eq=False)
@@ -26,6 +29,21 @@ class Scope:
             for a in node.attribute
         }
         return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+    def follow(self, name: str, through: Container[str]) -> tuple[str, "Scope", Any]:
+        """Go back along the first inputs of such operators. Give the name, its scope and source."""
+        scope = self
+        for _ in range(MAX_DEPTH):
+            while name not in scope.sources and scope.parent:
+                scope = scope.parent
+            source: Any = scope.sources.get(name)
+            if isinstance(source, tuple):
+                scope, name = source
+            elif getattr(source, "op_type", "") in through:
+                name = source.input[0]
+            else:
+                return name, scope, source
+        return name, scope, None
 
 
 class Graph:

@@ -1,8 +1,11 @@
-"""Turns ONNX's RNN, GRU and LSTM nodes into PyTorch's layers, or says why they are not."""
+"""Finds the tensors and the recurrent layers of an ONNX model."""
 
 import mmap
-from collections.abc import Container
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +13,20 @@ import numpy as np
 
 from fnrnn._checkpoint.contents import (
     Contents,
-    LayerInfo,
     Refused,
     Stored,
     StoredLayer,
     Tensors,
     parsing,
-    weight_shapes,
+    unique,
 )
 from fnrnn._checkpoint.formats.onnx_constants import Constants
-from fnrnn._checkpoint.formats.onnx_graph import STANDARD_DOMAINS, Graph, Scope
+from fnrnn._checkpoint.formats.onnx_graph import Graph
+from fnrnn._checkpoint.formats.onnx_nodes import GATE_ORDER, LENGTHS, Node
 from fnrnn._checkpoint.formats.onnx_tensors import NotConstant, OnnxFile
 from fnrnn._checkpoint.limits import MAX_TENSORS, check_claim, check_limit
 
-# For each of ONNX's gates (z, r, h and i, o, f, c), its place in PyTorch's order.
-GATE_ORDER = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
-# Marks a node of ours whose graph transposes around it.
-BATCH_FIRST_NOTE = "fnrnn: batch_first"
-
-_ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 _RECURRENT_OPS = ("DynamicQuantizeLSTM", "AttnLSTM", *GATE_ORDER)
-_W, _R, _B, _P = 1, 2, 3, 7  # positions among a node's inputs
 
 
 def matches(head: bytes) -> bool:
@@ -38,7 +34,7 @@ def matches(head: bytes) -> bool:
     return len(head) > 2 and head[0] == 0x08 and head[1] < 0x80 and head[2] in b'\x12\x1a"(2:B'
 
 
-def read(data: mmap.mmap, folder: Path) -> Contents:
+def read(data: mmap.mmap, folder: Path | None) -> Contents:
     """Index the initialisers and constants. `folder` is where external data lies."""
     file = OnnxFile(data, folder)
     tensors: Tensors = {}
@@ -50,115 +46,96 @@ def read(data: mmap.mmap, folder: Path) -> Contents:
                 entry = Stored.of(file.view(tensor))
             except NotConstant as error:
                 entry = Refused(f"depends on {error}")
-            tensors[_unique(name, tensors, len(tensors))] = entry
+            tensors[unique(name, tensors)] = entry
+        nodes, loops = _recurrent_nodes(graph), tuple(_loops(graph))
+        unrolled = None if loops else _unrolled(graph)
     check_claim(sum(t.nbytes for t in tensors.values() if isinstance(t, Stored)), file.size)
-    return Contents(tensors, layers=lambda: _find_layers(graph))
+    if not nodes:  # A cell is exported as plain products, whose weights keep PyTorch's names.
+        return Contents(tensors, remarks=loops, if_empty=unrolled)
+    layers = cache(lambda: [node.to_layer() for node in nodes])
+    return Contents(
+        tensors, layers=layers, stack=lambda: _stack(graph, nodes, layers()), remarks=loops
+    )
 
 
-def _unique(name: str | bytes, taken: Container[str], index: int) -> str:
-    """Sibling subgraphs may reuse a name. Protobuf gives bytes for text that is not UTF-8."""
-    name = name if isinstance(name, str) else name.decode(errors="replace")
-    while name in taken:
-        name += f"#{index}"
-    return name
-
-
-def _find_layers(graph: Graph) -> list[StoredLayer]:
+def _recurrent_nodes(graph: Graph) -> list[Node]:
     shapes, values = Constants(graph, shapes_only=True), Constants(graph, shapes_only=False)
-    layers: dict[str, StoredLayer] = {}
+    nodes: dict[str, Node] = {}
     for node, scope in graph.nodes:
-        if node.op_type not in _RECURRENT_OPS:
-            continue
-        name = _unique(node.name or f"{node.op_type}_{len(layers)}", layers, len(layers))
-        with parsing(f"the node {name!r}"):
-            try:
-                attributes = graph.settings(node, scope)
-                layers[name] = _Node(name, node, scope, attributes, shapes, values).to_layer()
-            except NotConstant as error:
-                layers[name] = StoredLayer(name, problem=f"its weights depend on {error}")
-    return list(layers.values())
+        if node.op_type in _RECURRENT_OPS:
+            name = unique(node.name or f"{node.op_type}_{len(nodes)}", nodes)
+            nodes[name] = Node(name, node, scope, graph.settings(node, scope), shapes, values)
+    return list(nodes.values())
 
 
-@dataclass(frozen=True)
-class _Node:
-    """A recurrent node."""
-
-    name: str
-    proto: Any
-    scope: Scope
-    attributes: dict[str, Any]
-    shapes: Constants
-    values: Constants
-
-    def to_layer(self) -> StoredLayer:
-        kind = self.proto.op_type
-        if self.proto.domain not in STANDARD_DOMAINS or kind not in GATE_ORDER:
-            op = f"{self.proto.domain}.{kind}"
-            return StoredLayer(self.name, problem=f"it is {op!r}; export standard, float nodes")
-        info = self._info(kind)
-        if not (info.input_size and info.hidden_size):
-            return StoredLayer(self.name, problem="it has a size of 0")
-        parts = [(_W, 0, 1), (_R, 0, 1), *[(_B, 0, 2), (_B, 1, 2)] * info.bias]
-        weights = [self._weight(d, *part) for d in range(1 + info.bidirectional) for part in parts]
-        named = dict(zip(weight_shapes(info), weights, strict=True))
-
-        is_ours = self.proto.doc_string == BATCH_FIRST_NOTE
-        settings: dict[str, Any] = {"batch_first": is_ours or bool(self.attributes.get("layout"))}
-        activations = [text.decode().lower() for text in self.attributes.get("activations", [])]
-        allowed = _ACTIVATIONS[kind]
-        if kind == "RNN":
-            del activations[1 + info.bidirectional :]  # the default has two, even for one direction
-            allowed = ["relu"] if activations[:1] == ["relu"] else allowed
-            settings["nonlinearity"] = allowed[0]
-        unsupported = _unsupported_attributes(kind, self.attributes)
-        if activations and activations != allowed * (1 + info.bidirectional):
-            unsupported.append(f"activations={activations}")
-        if self._has(_P) and self._input(_P, self.values).any():
-            unsupported.append("peepholes (the input P)")
-        problem = f"PyTorch's {kind} cannot express {' or '.join(unsupported)}"
-        return StoredLayer(self.name, info, named, settings, problem if unsupported else None)
-
-    def _info(self, kind: str) -> LayerInfo:
-        shapes = {i: self._input(i, self.shapes).shape for i in (_W, _R, _B) if self._has(i)}
-        both = self.attributes.get("direction") == b"bidirectional"
-        input_size, hidden_size = shapes[_W][-1], shapes[_R][-1]
-        if self.attributes.get("hidden_size", hidden_size) != hidden_size:
-            raise ValueError(f"R has shape {shapes[_R]}, which contradicts hidden_size")
-        rows = len(GATE_ORDER[kind]) * hidden_size
-        expected = {_W: (rows, input_size), _R: (rows, hidden_size), _B: (2 * rows,)}
-        for position, shape in shapes.items():
-            if shape != (want := (1 + both, *expected[position])):
-                raise ValueError(f"{'XWRB'[position]} has shape {shape}, not {want}")
-        return LayerInfo(self.name, kind, input_size, hidden_size, 1, both, 0, _B in shapes)
-
-    def _weight(self, direction: int, position: int, part: int, parts: int) -> Stored:
-        """One direction of an input, or one half of that for a bias, in PyTorch's gate order."""
-        order = GATE_ORDER[self.proto.op_type]
-        outline = np.split(self._input(position, self.shapes)[direction], parts)[part]
-
-        def read_array() -> np.ndarray:
-            with parsing(f"the node {self.name!r}"):
-                array = np.split(self._input(position, self.values)[direction], parts)[part]
-                gates = np.split(array.reshape(outline.shape), len(order))
-                return np.concatenate([gates[index] for index in np.argsort(order)])
-
-        return Stored(outline.shape, outline.dtype, read_array)
-
-    def _has(self, position: int) -> bool:
-        return position < len(self.proto.input) and bool(self.proto.input[position])
-
-    def _input(self, position: int, constants: Constants) -> np.ndarray:
-        return constants.get(self.proto.input[position], self.scope)
+def _is_product(node: Any) -> bool:
+    return any(word in str(node.op_type) for word in ("MatMul", "Gemm"))
 
 
-def _unsupported_attributes(kind: str, attributes: dict[str, Any]) -> list[str]:
-    found = []
-    if kind == "GRU" and not attributes.get("linear_before_reset"):
-        found.append("linear_before_reset=0, which resets the state before its product")
-    if (direction := attributes.get("direction", b"forward")) not in (b"forward", b"bidirectional"):
-        found.append(f"direction={direction.decode()!r}")
-    if attributes.get("input_forget"):
-        found.append("input_forget=1")
-    if "clip" in attributes:
-        found.append(f"clip={attributes['clip']:g}")
-    return found
+def _loops(graph: Graph) -> Iterator[str]:
+    names = []
+    for node, scope in graph.nodes:
+        if node.op_type in ("Loop", "Scan") and (body := scope.attributes(node).get("body")):
+            is_recurrent = any(inner.op_type in _RECURRENT_OPS for inner in body.g.node)
+            names += [node.name] * (any(map(_is_product, body.g.node)) and not is_recurrent)
+    if names:
+        yield (
+            f"It has {len(names)} Loop or Scan nodes with products inside, such as {names[0]!r}. "
+            "tf2onnx writes a recurrent layer so when ONNX's own nodes cannot hold it, and fnrnn "
+            "does not read those. Load the Keras or PyTorch file instead."
+        )
+
+
+def _unrolled(graph: Graph) -> str | None:
+    """A weight in the products of several steps."""
+    uses = Counter(name for node, _ in graph.nodes if _is_product(node) for name in node.input[1:2])
+    if max(uses.values(), default=0) < 2:
+        return None
+    return (
+        "It multiplies by one matrix many times, so it may hold a recurrent layer that is unrolled "
+        "into MatMul nodes, as PyTorch's dynamo exporter writes a plain RNN. fnrnn does not read "
+        "those. Load the state dict instead, or export with dynamo=False."
+    )
+
+
+def _stack(graph: Graph, nodes: list[Node], layers: list[StoredLayer]) -> StoredLayer | None:
+    """All nodes as one layer, if they are alike and each takes just the output of the last."""
+    first = layers[0].info
+    if first is None or any(layer.problem or layer.equations for layer in layers):
+        return None
+    directions = 1 + first.bidirectional
+    for (below, _), (above, layer) in pairwise(zip(nodes, layers, strict=True)):
+        expected = replace(first, name=layer.name, input_size=directions * first.hidden_size)
+        is_alike = (layer.info, layer.settings) == (expected, layers[0].settings)
+        with parsing(f"the node {above.name!r}"):
+            if not (is_alike and _feeds(graph, below, above, directions, first.hidden_size)):
+                return None
+    weights = {
+        key.replace("_l0", f"_l{index}"): weight
+        for index, layer in enumerate(layers)
+        for key, weight in layer.weights.items()
+    }
+    notes = tuple(dict.fromkeys(note for layer in layers for note in layer.notes))
+    info = replace(first, name="", num_layers=len(layers))
+    return StoredLayer("", info, weights, layers[0].settings, notes=notes)
+
+
+def _feeds(graph: Graph, below: Node, above: Node, directions: int, hidden_size: int) -> bool:
+    """Try what lies between two nodes on an output whose elements all differ."""
+    if below.input(LENGTHS) != above.input(LENGTHS) or below.attributes.get("layout"):
+        return False
+    declared = (
+        value for value in graph.file.model.graph.value_info if value.name in below.proto.output[:1]
+    )
+    dims = [dim.dim_value for value in declared for dim in value.type.tensor_type.shape.dim]
+    steps, _, batch, _ = dims if len(dims) == 4 else (0, 0, 0, 0)
+    shape = (steps or 3, directions, batch or 2, hidden_size)
+    check_claim(8 * int(np.prod(shape, dtype=object)), graph.file.size)
+    y = np.arange(np.prod(shape), dtype=np.float64).reshape(shape) - 0.5
+    constants = Constants(graph, shapes_only=False)
+    constants.suppose(below.proto.output[0], below.scope, y)
+    try:
+        x = constants.get(above.input(0), above.scope)
+    except (NotConstant, ValueError):
+        return False
+    return np.array_equal(x, y.swapaxes(1, 2).reshape(shape[0], shape[2], -1))

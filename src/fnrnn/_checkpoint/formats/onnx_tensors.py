@@ -28,7 +28,9 @@ _WAY_TO_TENSORS = {
     "tensor": {},
 }
 _VALUE_FIELDS = (4, 9, 10)  # float_data, raw_data and double_data: all little-endian bytes
-_EXTERNAL_DATA_FIELD = 13
+_EXTERNAL_DATA_FIELD, _GRAPH_FIELD = 13, 7
+# Core ML starts with the same two fields, and keeps its network in one from this number on.
+_CORE_ML_FIELDS = 200
 _IN_PLACE = b"fnrnn.span"
 _LEFT_ON_DISK_FROM = 1024  # bytes
 
@@ -40,7 +42,14 @@ class NotConstant(Exception):
 class OnnxFile:
     """A parsed model, and the files that hold its tensors."""
 
-    def __init__(self, data: mmap.mmap, folder: Path) -> None:
+    def __init__(self, data: mmap.mmap, folder: Path | None) -> None:
+        with parsing("the ONNX model"):
+            numbers = {number for number, *_ in _fields(data, 0, len(data))}
+        if _GRAPH_FIELD not in numbers and max(numbers) >= _CORE_ML_FIELDS:
+            raise CheckpointError(
+                "this is a Core ML model, which fnrnn does not read. Load the file that it was "
+                "converted from."
+            )
         self.onnx = require("onnx", "Reading an ONNX file")
         self._data = data
         self._folder = folder
@@ -86,6 +95,8 @@ class OnnxFile:
     def _open_external(self, location: str) -> mmap.mmap:
         if PurePath(location).anchor or ".." in PurePath(location).parts:
             raise CheckpointError(f"the external data {location!r} is outside the model's folder.")
+        if self._folder is None:
+            raise NotConstant(f"the external file {location!r}, which needs the model's path")
         path = self._folder / location
         if path not in self._external:
             try:

@@ -5,7 +5,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from fnrnn._checkpoint.formats.onnx_reader import BATCH_FIRST_NOTE, GATE_ORDER
+from fnrnn._checkpoint.formats.onnx_nodes import BATCH_FIRST_NOTE, GATE_ORDER
 from fnrnn._optional import require
 
 _OPSET, _IR_VERSION = 17, 8

@@ -17,7 +17,9 @@ from fnrnn._checkpoint.formats.archive import section
 from fnrnn._checkpoint.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from fnrnn._errors import CheckpointError
 
-FORMAT_VERSION = 1
+# Version 1 is one layer, and its config is that layer's. Version 2 is a model, and its config has
+# that of each recurrent layer under its prefix.
+FORMAT_VERSION = 2
 _VERSION_KEY = "fnrnn.format_version"
 _CONFIG_KEY = "fnrnn.config"
 
@@ -45,7 +47,8 @@ def read(data: mmap.mmap) -> Contents:
     check_limit(size, MAX_HEADER_BYTES, "bytes of header")
     with parsing("the safetensors header"):
         header = json.loads(bytes(section(data, 8, size, "the header")))
-        records = _read_config(header.pop("__metadata__", None) or {})
+        metadata = dict(header.pop("__metadata__", None) or {})
+        records = _read_config(metadata)
         check_limit(len(header), MAX_TENSORS, "tensors")
         tensors: Tensors = {}
         end = 0
@@ -56,16 +59,28 @@ def read(data: mmap.mmap) -> Contents:
             end = stop
             view = section(data, 8 + size + start, stop - start, repr(name))
             tensors[name] = _tensor(name, entry, view)
-    return Contents(tensors, records)
+    return Contents(tensors, records).with_ties(metadata)
 
 
 def write(file: IO[bytes], weights: Mapping[str, np.ndarray], config: Mapping[str, Any]) -> None:
     """Write one layer. `config` is its kind and constructor arguments."""
+    _write(file, weights, 1, config)
+
+
+def write_model(file: IO[bytes], weights: Mapping[str, np.ndarray], records: Any) -> None:
+    """Write a state dict. `records` has the config of each recurrent layer."""
+    # The widest types first, so that every tensor is aligned.
+    _write(file, dict(sorted(weights.items(), key=lambda item: -item[1].itemsize)), 2, records)
+
+
+def _write(file: IO[bytes], weights: Mapping[str, np.ndarray], version: int, config: Any) -> None:
     codes = {name: code for code, name in _DTYPE_NAMES.items()}
-    metadata = {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _CONFIG_KEY: json.dumps(config)}
+    metadata = {"format": "pt", _VERSION_KEY: str(version), _CONFIG_KEY: json.dumps(config)}
     header: dict[str, Any] = {"__metadata__": metadata}
     start = 0
     for name, array in weights.items():
+        if array.dtype.name not in codes:
+            raise ValueError(f"Safetensors has no {array.dtype}, which is the dtype of {name}.")
         span = [start, start + array.nbytes]
         header[name] = {
             "dtype": codes[array.dtype.name],
@@ -101,4 +116,5 @@ def _read_config(metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]:
             f"the file has format version {version}, but this fnrnn reads up to version "
             f"{FORMAT_VERSION}. Upgrade with `pip install --upgrade fnrnn`."
         )
-    return {"": dict(json.loads(metadata[_CONFIG_KEY]))}
+    config = dict(json.loads(metadata[_CONFIG_KEY]))
+    return {name: dict(own) for name, own in config.items()} if version > 1 else {"": config}

@@ -1,4 +1,7 @@
-"""The two containers that `torch.save` writes. A TorchScript archive is the zip one with code."""
+"""Pickles: plain, and in the two containers that `torch.save` writes.
+
+A TorchScript archive is the zip container with code.
+"""
 
 import io
 import mmap
@@ -23,12 +26,26 @@ def is_legacy(head: bytes) -> bool:
     return _MAGIC.to_bytes(10, "little") in head[:24] or head.startswith(b"L%dL" % _MAGIC)
 
 
+def is_pickle(head: bytes) -> bool:
+    """Whether a file starts by naming a binary protocol."""
+    return head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
+
+
+def read_pickle(data: mmap.mmap) -> Contents:
+    """Index a pickle that holds its arrays itself."""
+
+    def storage(_: tuple[Any, ...]) -> Storage:
+        raise CheckpointError("this is only the pickle from a torch.save file, without its data.")
+
+    return flatten(unpickle(data), TensorBuilder(storage, big_endian=False), None)
+
+
 def read_zip(archive: Archive, root: str) -> Contents:
     """Index a zip whose folder `root` holds `data.pkl` and a `data/KEY` for each storage."""
 
     def storage(persistent_id: tuple[Any, ...]) -> Storage:
         name = f"{root}data/{_key(persistent_id[2])}"
-        return Storage(archive.size(name), lambda verify: archive.view(name, verify))
+        return Storage(name, archive.size(name), lambda verify: archive.view(name, verify))
 
     storages = sum(name.startswith(f"{root}data/") for name in archive.members)
     check_limit(storages, MAX_TENSORS, "tensors")
@@ -51,12 +68,12 @@ def read_legacy(data: mmap.mmap) -> Contents:
         views = _locate_storages(data, pickle, keys.value)
 
     def storage(persistent_id: tuple[Any, ...]) -> Storage:
-        view = views[_key(persistent_id[2])]
+        view, start = views[key := _key(persistent_id[2])], 0
         if persistent_id[5] is not None:  # before PyTorch 0.4, a storage could be part of another
             start, size = as_sizes(persistent_id[5][1:], "offsets")
             width = _element_size(persistent_id)
             view = section(view, start * width, size * width, "a view of a storage")
-        return Storage(len(view), lambda verify: view)
+        return Storage((key, start), len(view), lambda verify: view)
 
     return flatten(pickle, TensorBuilder(storage, big_endian=False), None)
 

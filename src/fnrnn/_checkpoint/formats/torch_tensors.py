@@ -1,7 +1,7 @@
 """Recognises the placeholders that stand for tensors, and finds their bytes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,7 @@ _UNREADABLE = {
 class Storage:
     """`size` bytes that tensors view. `view(verify)` gives them, checksummed if asked."""
 
+    name: Hashable
     size: int
     view: Callable[[bool], memoryview]
 
@@ -93,6 +94,8 @@ class TensorBuilder:
 
     def _strided(self, args: tuple[Any, ...], has_dtype: bool) -> Stored | Refused:
         reference = args[0]
+        if reference.name == "torch.storage._load_from_bytes":
+            return Refused("was pickled without torch.save; save it with that")
         if reference.name != PERSISTENT:
             raise CheckpointError("the file is damaged: a tensor has no storage.")
         if has_dtype:
@@ -129,7 +132,7 @@ class TensorBuilder:
                     np.conjugate(array, out=array)
                 return np.negative(array, out=array) if flags.get("neg") else array
 
-        return Stored(shape, dtype, read)
+        return Stored(shape, dtype, read, (storage.name, offset, shape, strides) if count else None)
 
 
 def _numpy_array(shape: Any, dtype: Placeholder, fortran: bool, data: Any) -> Stored | None:

@@ -1,0 +1,178 @@
+"""The arrays of an NNX model, under every name that a tensor may have for them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from fnrnn._checkpoint import layers, wrappers
+from fnrnn._checkpoint.rules import SAME, Form, flax_class, rule_of
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """A variable or a plain array, under one of its names. `owner` has it as `key`."""
+
+    name: str
+    held: Any
+    owner: Any
+    key: Any
+
+    @property
+    def identity(self) -> int:
+        """The same for all names of a shared variable."""
+        return id(self.held if isinstance(self.held, nnx.Variable) else self)
+
+    @property
+    def stored(self) -> Any:
+        return self.held.get_value() if isinstance(self.held, nnx.Variable) else self.held
+
+    @property
+    def value(self) -> Any:
+        """Its array, or its shape and dtype in an abstract model."""
+        return stored if hasattr(stored := self.stored, "dtype") else jnp.asarray(stored)
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.held, nnx.Variable):
+            self.held.set_value(value)
+        elif isinstance(self.owner, dict | list):
+            self.owner[self.key] = value
+        else:
+            setattr(self.owner, self.key, nnx.data(value))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one tensor. A counter that Flax does without has no leaves."""
+
+    leaves: tuple[Leaf, ...]
+    forms: tuple[Form, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first, *others = self._shapes()
+        return (first[0] + sum(other[0] for other in others), *first[1:]) if others else first
+
+    def join(self, arrays: Sequence[Any]) -> np.ndarray:
+        """The tensor, from an array for each leaf."""
+        parts = [form.to_torch(np.asarray(a)) for form, a in zip(self.forms, arrays, strict=True)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def split(self, tensor: np.ndarray) -> list[np.ndarray]:
+        """The inverse of `join`."""
+        cuts = np.cumsum([shape[0] for shape in self._shapes()[:-1]], dtype=int)
+        parts = np.split(tensor, cuts) if cuts.size else [tensor]
+        triples = zip(self.forms, parts, self.leaves, strict=True)
+        return [form.to_flax(part).reshape(leaf.value.shape) for form, part, leaf in triples]
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        pairs = zip(self.forms, self.leaves, strict=True)
+        return [form.to_torch(np.broadcast_to(0, leaf.value.shape)).shape for form, leaf in pairs]
+
+
+class Slots:
+    """An index of a model.
+
+    Attributes:
+        modules: Each module by its path, in which a `Sequential` has no `layers`.
+        leaves: Each array by Flax's name.
+        usual: The slots of the PyTorch model's state dict. Each leaf is in one.
+        ruled: Those that a rule gives, also for a layer inside another that has a rule.
+    """
+
+    def __init__(self, model: Any) -> None:
+        if not isinstance(model, nnx.Module):
+            raise TypeError(f"model must be an nnx.Module, but got {layers.describe_type(model)}.")
+        self.modules: dict[str, Any] = {}
+        self.leaves: dict[str, Leaf] = {}
+        self._walk(model, "", ())
+        self.ruled = dict(self._ruled())
+        self.usual: dict[str, Slot] = {}
+        left = dict(self.leaves)
+        for name, slot in self.ruled.items():
+            if all(left.pop(leaf.name, None) for leaf in slot.leaves):
+                self.usual[name] = slot
+        self.usual |= {name: self.raw(name) for name in left}
+        self._by_plain_name = defaultdict(list)
+        for name in self.ruled.keys() | self.leaves.keys():
+            self._by_plain_name[wrappers.plain_name(name)].append(name)
+        self._twins = {
+            (slot.leaves[0].name, attribute(name)): slot
+            for name, slot in self.ruled.items()
+            if len(slot.leaves) == 1
+        }
+
+    def raw(self, name: str) -> Slot:
+        """A leaf as Flax lays it out."""
+        return Slot((self.leaves[name],), (SAME,))
+
+    def find(self, key: str, name: str) -> list[Slot]:
+        """Where a tensor may go that is `key` in its file and `name` after renaming, best first."""
+        spellings = self._by_plain_name.get(wrappers.plain_name(name), [])
+        name = spellings[0] if len(spellings) == 1 else name
+        # PyTorch's `weight` keeps PyTorch's layout when it is renamed to Flax's `kernel`.
+        ruled = self.ruled.get(name) or self._twins.get((name, attribute(key)))
+        return [*filter(None, [ruled]), *([self.raw(name)] if name in self.leaves else [])]
+
+    def without_rule(self, name: str) -> tuple[str, str] | None:
+        """The path of a layer around `name` that has no rule, and a phrase that says so."""
+        parts = name.split(".")
+        for path in (".".join(parts[:length]) for length in range(len(parts))):
+            module = self.modules.get(path)
+            if (cls := flax_class(module)) and rule_of(module) is None:
+                subject = path or "the model"
+                return (
+                    path,
+                    f"{subject} is an nnx.{cls.__name__}, whose place in PyTorch is unknown",
+                )
+        return None
+
+    def _walk(self, node: Any, path: str, ancestors: tuple[int, ...]) -> None:
+        if isinstance(node, nnx.Module):
+            self.modules[path] = node
+        for key, child in _children(node).items():
+            name = joined(path, str(key))
+            if isinstance(child, nnx.Variable):
+                if not isinstance(child, nnx.RngState) and child.get_value() is not None:
+                    self.leaves[name] = Leaf(name, child, node, key)
+            elif isinstance(child, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+                is_key = jnp.issubdtype(child.dtype, jax.dtypes.prng_key)
+                if not (is_key or isinstance(node, tuple) or flax_class(node)):
+                    self.leaves[name] = Leaf(name, child, node, key)
+            elif id(child) not in (*ancestors, id(node)):
+                self._walk(child, name, (*ancestors, id(node)))
+
+    def _ruled(self) -> Iterator[tuple[str, Slot]]:
+        for path, module in self.modules.items():
+            for name, forms in (rule_of(module) or {}).items():
+                own = [joined(path, key) for key in forms]
+                if all(key in self.leaves for key in own):
+                    leaves = tuple(self.leaves[key] for key in own)
+                    yield joined(path, name), Slot(leaves, tuple(forms.values()))
+
+
+def joined(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def attribute(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _children(node: Any) -> Mapping[Any, Any]:
+    if isinstance(node, nnx.Sequential):  # PyTorch numbers the layers directly.
+        return {**vars(node), "layers": None} | dict(enumerate(node.layers))
+    if isinstance(node, nnx.Pytree):
+        return vars(node)
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    return node if isinstance(node, dict) else {}

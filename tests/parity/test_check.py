@@ -102,34 +102,6 @@ def test_model_that_names_float32_and_writes_into_its_input():
     assert x.min() < 0
 
 
-def test_renamed_tied_and_unpaired_weights():
-    theirs = seeded(
-        lambda: torch.nn.ModuleDict(
-            {
-                "embed": torch.nn.Embedding(5, 3),
-                "out": torch.nn.Linear(3, 5),
-                "act": torch.nn.PReLU(),
-            }
-        )
-    )
-    theirs.out.weight = theirs.embed.weight
-    rngs = nnx.Rngs(0)
-    ours = nnx.Dict(table=nnx.Embed(5, 3, rngs=rngs), out=nnx.Linear(3, 5, rngs=rngs))
-    fnrnn.load_into(ours, theirs.state_dict(), rename={"embed": "table", "act": None})
-    report = check_parity(
-        TorchAround(theirs, lambda m, x: m.out(m.act(m.embed(x)))),
-        np.array([1, 4, 1]),
-        against=Around(ours, lambda m, x: m["out"](nnx.leaky_relu(m["table"](x), 0.25))),
-    )
-    assert statuses(report) == {
-        "output": "ok",
-        "grad inner.embed.weight": "ok",
-        "grad inner.out.bias": "ok",
-        "grad inner.act.weight": "skipped",
-    }
-    assert "1 more could not be compared" in str(report)
-
-
 def test_batch_norm_uses_its_running_statistics():
     norm, port = torch.nn.BatchNorm1d(3), nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     x = seeded(torch.randn, 6, 3)

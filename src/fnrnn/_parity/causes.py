@@ -5,22 +5,24 @@ making the same mistake in PyTorch, and seeing whether that gives the port's num
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from flax import nnx
 
 from fnrnn._checkpoint.layers import arguments_of, find_kind
 from fnrnn._packing import is_packed
 from fnrnn._parity.locate import Meeting, stack_arguments
+from fnrnn._parity.report import MOST_NAMED, listed
 from fnrnn._parity.runs import Call, Run, arrays_in, as_float64
 from fnrnn._parity.torch_side import TorchSide
 from fnrnn._parity.weights import Pairing, same
 
 _GELU_NAMES = {"none": "exact", "tanh": "tanh"}
 _LSTMS = (torch.nn.LSTM, torch.nn.LSTMCell)
-_MOST_NAMED = 3
 # A port may transpose its input, dropout is off, and a GELU's form is found by experiment.
 _JUDGED_ELSEWHERE = ("batch_first", "dropout", "approximate")
 
@@ -30,11 +32,11 @@ def in_weights(pairing: Pairing, names: Sequence[str]) -> list[str]:
     faults: dict[str, list[str]] = {}
     for name in names:
         faults.setdefault(_weight_fault(pairing, name), []).append(name)
-    causes = [fault.replace("{}", _listed(found), 1) for fault, found in faults.items()]
-    return causes[:_MOST_NAMED]
+    causes = [fault.replace("{}", listed(found), 1) for fault, found in faults.items()]
+    return causes[:MOST_NAMED]
 
 
-def in_settings(meeting: Meeting) -> Iterator[str]:
+def in_settings(meeting: Meeting, inputs_agree: bool) -> Iterator[str]:
     """How the first submodule that differs is set up or called differently in the port."""
     theirs, ours = meeting.exact.module, meeting.port.module
     title, kind = _title(meeting.exact), find_kind(theirs, torch.nn)
@@ -49,20 +51,52 @@ def in_settings(meeting: Meeting) -> Iterator[str]:
             yield f"{title} has cell_clip={ours.cell_clip} in the port. PyTorch does not clip."
         if hasattr(ours, "batch_first"):
             yield from _in_sequence_layout(meeting)
-    eps, epsilon = getattr(theirs, "eps", None), getattr(ours, "epsilon", None)
-    if None not in (eps, epsilon) and eps != epsilon:
-        yield f"{title} has eps={eps:g} in PyTorch, but epsilon={epsilon:g} in the port."
+    if isinstance(ours, nnx.Conv | nnx.ConvTranspose) and hasattr(theirs, "stride"):
+        # With a stride, "SAME" pads the two ends unequally.
+        is_shifted = ours.padding == "SAME" and max(theirs.stride) > 1
+        is_resized = _sizes(meeting.exact.outputs) != _sizes(meeting.port.outputs)
+        if inputs_agree and (is_shifted or is_resized):
+            yield (
+                f"{title} has stride={theirs.stride} and padding={theirs.padding!r} in PyTorch, "
+                f"but strides={ours.strides} and padding={ours.padding!r} in the port."
+            )
 
 
-def by_experiment(side: TorchSide, exact: Run, met: Sequence[Meeting]) -> Iterator[str]:
+def in_shapes(meeting: Meeting, between: Sequence[Call]) -> Iterator[str]:
+    """How the arrays of the first call that differs are laid out, if that is what differs.
+
+    `between` are the calls before it that only PyTorch makes, since the last that agrees.
+    """
+    title, is_before = _title(meeting.exact), meeting.inputs_differ()
+    side, verb = ("inputs", "gets") if is_before else ("outputs", "returns")
+    arrays = zip(getattr(meeting.exact, side), getattr(meeting.port, side) or [], strict=False)
+    for theirs, ours in arrays:
+        if theirs.size != ours.size and not any(meeting.layouts(ours, theirs)):
+            yield f"{title} {verb} shape {theirs.shape} in PyTorch, but {ours.shape} in the port."
+            break
+    for call in between if is_before else ():
+        if hasattr(call.module, "stride") and hasattr(call.module, "kernel_size"):
+            yield (
+                f"before {title}, PyTorch runs {call.path}, a {call.module}. Flax's pools default "
+                "to a stride of 1, where PyTorch's default to the window."
+            )
+    if is_before and meeting.is_shuffled():
+        yield (
+            f"the flatten order: {title} gets the right values in another order. PyTorch has "
+            "channels first, so transpose them there before a reshape."
+        )
+
+
+def by_experiment(side: TorchSide, dtype: Any, exact: Run, met: Sequence[Meeting]) -> Iterator[str]:
     """The mistake that reproduces the last of the meetings, which is the first that differs."""
     target = met[-1]
-    for cause, change in _experiments(exact, met):
+    for cause, change in _experiments(exact, met) if target.port.outputs else ():
         try:
-            altered = side.run(torch.float64, record=True, **change)
+            runs = [side.run(own, record=True, **change) for own in (torch.float64, dtype)]
         except (RuntimeError, ValueError, IndexError):  # The shapes do not allow this mistake.
             continue
-        if target.explained_by(altered.find(target.exact.path, target.index)):
+        altered, own = (run.find(target.exact.path, target.index) for run in runs)
+        if altered and own and not replace(target, exact=altered, own=own).outputs_differ():
             yield cause
             return
 
@@ -72,30 +106,27 @@ def in_backward(torch_module: Any, wrong: dict[str, np.ndarray]) -> Iterator[str
     modules = dict(torch_module.named_modules())
     for name in wrong:
         owner = name.rpartition(".")[0]
-        if (row := getattr(modules.get(owner), "padding_idx", None)) is not None and wrong[name][
-            row
-        ].any():
+        row = getattr(modules.get(owner), "padding_idx", None)
+        if row is not None and wrong[name][row].any():
             yield (
                 f"{owner or 'the model'} has padding_idx={row}, so PyTorch gives that row no "
                 "gradient, whereas the port would train it."
             )
     if broken := [name for name, gradient in wrong.items() if not np.isfinite(gradient).all()]:
         yield (
-            f"the port's gradient is not finite for {_listed(broken)}. jnp.where passes on NaN "
+            f"the port's gradient is not finite for {listed(broken)}. jnp.where passes on NaN "
             "from the branch that it does not take."
         )
     if cut := [name for name, gradient in wrong.items() if not gradient.any()]:
-        yield f"no gradient reaches {_listed(cut)} in the port. Look for a stop_gradient."
+        yield f"no gradient reaches {listed(cut)} in the port. Look for a stop_gradient."
+
+
+def _sizes(arrays: Sequence[np.ndarray] | None) -> list[int]:
+    return [array.size for array in arrays or ()]
 
 
 def _title(call: Call) -> str:
     return call.path or f"the {type(call.module).__name__}"
-
-
-def _listed(names: Sequence[str]) -> str:
-    if len(names) > _MOST_NAMED:
-        names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _weight_fault(pairing: Pairing, name: str) -> str:
@@ -153,6 +184,17 @@ def _in_sequence_layout(meeting: Meeting) -> Iterator[str]:
 def _experiments(exact: Run, met: Sequence[Meeting]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each mistake that could lie just before the first difference, and how to make it."""
     target = met[-1].exact
+    for meeting in (own for own in met if isinstance(own.exact.module, torch.nn.RNNBase)):
+        axis, inputs = int(bool(meeting.exact.module.batch_first)), meeting.exact.inputs
+        layouts = meeting.layouts(meeting.port.inputs[0], inputs[0]) if meeting.port.inputs else ()
+        for steps in {meeting.port.inputs[0].shape[axes[axis]] for axes, _ in layouts}:
+            if steps > inputs[0].shape[axis]:
+                cause = (
+                    f"PyTorch unpacks to the longest row, {inputs[0].shape[axis]} steps, but the "
+                    f"port keeps all {steps}. Give pad_packed_sequence total_length={steps}, or "
+                    "cut the port's output."
+                )
+                yield cause, {"total_length": steps}
     agreed = len(met[-2].exact.gelus) if len(met) > 1 else 0
     for start in dict.fromkeys((agreed, 0)):
         if start < len(target.gelus):

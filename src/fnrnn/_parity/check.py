@@ -10,18 +10,25 @@ from flax import nnx
 
 from fnrnn import _checks, _ops
 from fnrnn._checkpoint.layers import TORCH_ARGUMENTS, describe_type, find_kind
+from fnrnn._checkpoint.renaming import Rename, renamer
+from fnrnn._checkpoint.slots import Slots
 from fnrnn._checkpoint.torch_modules import from_torch, unwrap
 from fnrnn._optional import require
-from fnrnn._parity.flax_side import FlaxSide, dtypes_of, parameters_of, port_value
+from fnrnn._parity.flax_side import FlaxSide, dtypes_of, port_value
 from fnrnn._parity.report import ParityReport
 from fnrnn._parity.runs import Arguments, arrays_in, map_arguments
+from fnrnn._parity.weights import Pairing
 
 _LAYERS = ("RNN", "GRU", "LSTM")
 _STEPS, _BATCH = 23, 5  # of the inputs that are drawn when none are given
 
 
 def check_parity(
-    torch_module: Any, *inputs: Any, against: nnx.Module | None = None, lengths: Any = None
+    torch_module: Any,
+    *inputs: Any,
+    against: nnx.Module | None = None,
+    lengths: Any = None,
+    rename: Rename = None,
 ) -> ParityReport:
     """Run a PyTorch module and its Flax port, and compare the outputs, states and gradients.
 
@@ -35,10 +42,12 @@ def check_parity(
         against: The port. None is `from_torch(torch_module)`.
         lengths: The number of real steps in each row. A recurrent layer gets them by packing in
             PyTorch; whole models are both called with this keyword.
+        rename: Maps PyTorch's names to the port's, as in `load_into`.
 
     Returns:
         A report, which prints as a table. On failure it says where the models first part, and why
-        if the mistake is a known one. An exception from the port is such a failure.
+        if the mistake is a known one. An exception from the port is such a failure. Its
+        `warnings` list what would differ in training, though these numbers do not show it.
 
     >>> import torch
     >>> fnrnn.check_parity(torch.nn.GRU(3, 5), torch.randn(7, 2, 3), lengths=[7, 4]).ok
@@ -49,7 +58,7 @@ def check_parity(
     """
     torch = require("torch", "check_parity")
     # These import torch, which is only now known to be there.
-    from fnrnn._parity import comparison, torch_copies, torch_side
+    from fnrnn._parity import comparison, torch_copies, torch_side, training
 
     if not isinstance(torch_module, torch.nn.Module):
         raise TypeError(
@@ -69,7 +78,7 @@ def check_parity(
         tensors = [*module.parameters(), *(x.data for x in arrays_in(arguments).values())]
         names = {str(x.dtype).removeprefix("torch.") for x in tensors if x.is_floating_point()}
         theirs = {_checks.float_dtype("torch_module's dtype", name) for name in names}
-        ours = set() if against is None else dtypes_of(against)
+        ours = set() if against is None else dtypes_of(Slots(against))
         is_double = _coarsest(theirs | ours) == np.float64
         # A GPU's default for float32 products is TF32, which would be blamed on the port.
         with (
@@ -77,13 +86,18 @@ def check_parity(
             jax.default_matmul_precision("highest"),
         ):
             port = from_torch(module) if against is None else against
-            dtype = _coarsest(theirs | ours)
-            return comparison.Comparison(
+            slots, dtype = Slots(port), _coarsest(theirs | ours)
+            pairing = Pairing.of(module, slots, renamer(rename))
+            both = comparison.Comparison(
                 torch_side.TorchSide(module, arguments, keywords),
                 FlaxSide(port, arguments, keywords),
+                pairing,
                 dtype,
                 recast=dtype != _coarsest(theirs),
-            ).report()
+            )
+            original = module if against is None else torch_module  # with its own modes
+            rates = both.exact.dropout_rates
+            return both.report([*training.in_modules(original, slots, pairing, rates)])
 
 
 def _check_port(against: Any, kind: str | None, torch_module: Any) -> None:
@@ -98,8 +112,8 @@ def _check_port(against: Any, kind: str | None, torch_module: Any) -> None:
         raise TypeError(
             f"against must be an nnx.Module that can be called, but got {describe_type(against)}."
         )
-    for name, variable in parameters_of(against).items():
-        if isinstance(variable.get_value(), jax.ShapeDtypeStruct):
+    for name, leaf in Slots(against).leaves.items():
+        if isinstance(leaf.stored, jax.ShapeDtypeStruct):
             raise ValueError(f"against has only a shape for {name}: fill it with fnrnn.load_into.")
 
 

@@ -1,6 +1,6 @@
 """Running the Flax port, always on a fresh clone in eval mode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from flax import nnx
 from jax.core import Tracer
 
 from fnrnn import _checks
-from fnrnn._checkpoint.whole_model import find_slots
+from fnrnn._checkpoint.slots import Slots
 from fnrnn._packing import PackedSequence, is_packed, pad_packed_sequence
 from fnrnn._parity.runs import (
     Arguments,
@@ -39,30 +39,37 @@ class FlaxSide:
 
         def forward(params: dict[str, Any], sources: dict[str, Any]) -> list[Any]:
             model = self._clone()
-            for name, variable in parameters_of(model).items():
-                variable.set_value(params[name])
+            leaves = Slots(model).leaves
+            for name, value in params.items():
+                leaves[name].set(value)
             outputs = arrays_in(self._call(model, sources), "output")
             # A port may nest the same arrays differently.
             renamed = outputs.keys() != exact.outputs.keys() and len(outputs) == len(exact.outputs)
             names.extend(exact.outputs if renamed else outputs)
             return [jnp.asarray(_padded(value)) for value in outputs.values()]
 
-        params = {name: v.get_value() for name, v in parameters_of(self.module).items()}
+        leaves = [a for a in Slots(self.module).leaves.values() if isinstance(a.held, nnx.Param)]
+        unique = {leaf.identity: leaf for leaf in leaves if is_float(leaf.stored)}
+        params = {leaf.name: leaf.value for leaf in unique.values()}
         outputs, vjp = jax.vjp(forward, params, self._sources())
         run = Run(dict(zip(names, map(as_float64, outputs), strict=True)))
         if run.shapes() == exact.shapes():
             gradients = vjp(
                 [_cotangent(y, cotangents[n]) for n, y in zip(names, outputs, strict=True)]
             )
-            run.gradients, run.input_gradients = jax.tree.map(as_float64, gradients)
+            own, run.input_gradients = jax.tree.map(as_float64, gradients)
+            run.gradients = {
+                a.name: own[unique[a.identity].name] for a in leaves if a.identity in unique
+            }
         return run
 
     def record(self, calls: list[Call]) -> None:
         """Run forward, adding each call of a submodule to `calls`, even one that raises."""
         model = self._clone()
-        for path, module in list(submodules(model)):
+        paths = {id(module): path for path, module in reversed(Slots(model).modules.items())}
+        for _, module in list(nnx.iter_modules(model)):
             if callable(module):
-                _record_calls(module, path, calls)
+                _record_calls(module, paths[id(module)], calls)
         try:
             self._call(model, self._sources())
         finally:
@@ -96,32 +103,10 @@ def port_value(name: str, tensor: Any) -> Any:
     return PackedSequence(*tensor) if is_packed(tensor) else _checks.array(name, tensor)
 
 
-def parameters_of(model: nnx.Module) -> dict[str, nnx.Variable]:
-    """Each variable that has a gradient, under the first of PyTorch's names for it."""
-    found: dict[int, tuple[str, nnx.Variable]] = {}
-    for name, slot in find_slots(model, (), ()):
-        if slot.variable is not None and _is_float(slot.variable.get_value()):
-            found.setdefault(id(slot.variable), (name, slot.variable))
-    return dict(found.values())
-
-
-def submodules(model: nnx.Module) -> Iterator[tuple[str, Any]]:
-    """Each module under PyTorch's name for it, in which a `Sequential` has no `layers`."""
-    modules = dict(nnx.iter_modules(model))
-    for path, module in modules.items():
-        kept = [
-            str(key)
-            for depth, key in enumerate(path)
-            if not (key == "layers" and isinstance(modules.get(path[:depth]), nnx.Sequential))
-        ]
-        if kept or not path:
-            yield ".".join(kept), module
-
-
-def dtypes_of(model: nnx.Module) -> set[np.dtype]:
+def dtypes_of(slots: Slots) -> set[np.dtype]:
     """The floating dtypes that a port stores its parameters in, or is told to compute in."""
-    stored = [v.dtype for v in parameters_of(model).values() if isinstance(v, nnx.Param)]
-    stated = [getattr(module, "dtype", None) for _, module in submodules(model)]
+    stored = [a.value.dtype for a in slots.leaves.values() if isinstance(a.held, nnx.Param)]
+    stated = [getattr(module, "dtype", None) for module in slots.modules.values()]
     dtypes = {jnp.dtype(dtype) for dtype in stored + stated if dtype is not None}
     return {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)}
 
@@ -130,10 +115,10 @@ def float_arrays(value: Any, module: Any) -> list[Any]:
     """The floats in a value, with packed sequences padded as `module` lays out its input."""
     first = getattr(module, "batch_first", False)
     arrays = (_padded(x, first) for x in arrays_in(value).values())
-    return [x for x in arrays if _is_float(x)]
+    return [x for x in arrays if is_float(x)]
 
 
-def _is_float(value: Any) -> bool:
+def is_float(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
 
 
@@ -142,7 +127,7 @@ def _padded(value: Any, batch_first: bool = False) -> Any:
 
 
 def _cotangent(output: Any, weights: np.ndarray) -> Any:
-    if _is_float(output):
+    if is_float(output):
         return weights.astype(output.dtype)
     return np.zeros(output.shape, output.dtype if jnp.iscomplexobj(output) else jax.dtypes.float0)
 

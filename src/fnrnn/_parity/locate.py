@@ -13,13 +13,15 @@ import torch
 from fnrnn import _ops
 from fnrnn._checkpoint.layers import arguments_of, find_kind
 from fnrnn._nnx.layers import Stack
+from fnrnn._packing import is_packed
 from fnrnn._parity.flax_side import float_arrays
 from fnrnn._parity.report import Divergence
 from fnrnn._parity.rounding import Precision, Yardstick
-from fnrnn._parity.runs import Call, Run, as_float64, map_arrays
+from fnrnn._parity.runs import Call, Run, arrays_in, as_float64, map_arrays
 from fnrnn._parity.torch_side import TorchSide
 
 _HIGHEST_PERMUTED_RANK = 5
+Axes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Meeting:
     exact: Call
     own: Call
     port: Call
+    unpacked: frozenset[int]
+    """The numbers of steps that PyTorch's packed sequences have, where the port may keep more."""
     is_result: bool = False
     """Whether its outputs are the model's, and so must match in number, order and layout."""
 
@@ -41,33 +45,53 @@ class Meeting:
         exact, own, port = self.exact.outputs or [], self.own.outputs or [], self.port.outputs
         return port is None or self._differ(exact, own, port, self.is_result)
 
-    def explained_by(self, altered: Call | None) -> bool:
-        """Whether an altered PyTorch model gives the port's outputs here."""
-        if altered is None or not altered.outputs or self.port.outputs is None:
-            return False
-        changed = list(
-            zip(altered.outputs, self.exact.outputs or [], self.own.outputs or [], strict=False)
-        )
-        if any(new.shape != exact.shape for new, exact, _ in changed):
-            return False
-        rounded = [new + (own - exact) for new, exact, own in changed]
-        return not self._differ(altered.outputs, rounded, self.port.outputs, self.is_result)
-
-    def input_layout(self) -> tuple[int, ...] | None:
+    def input_layout(self) -> Axes | None:
         """The order of axes in which the port's first input is PyTorch's, if there is one."""
         if not (self.exact.inputs and self.port.inputs):
             return None
         stick = Yardstick(self.precision, self.exact.inputs[0], self.own.inputs[0])
-        layouts = _layouts(self.port.inputs[0], stick.exact)
+        layouts = self.layouts(self.port.inputs[0], stick.exact)
         return next((axes for axes, x in layouts if stick.judge("", x).status != "differs"), None)
 
     def _differ(self, exact: list[Any], own: list[Any], port: list[Any], strict: bool) -> bool:
         for *references, ported in zip(exact, own, port, strict=False):
             stick = Yardstick(self.precision, *references)
-            options = [ported] if strict else [x for _, x in _layouts(ported, stick.exact)]
-            if options and all(stick.judge("", x).status == "differs" for x in options):
+            options = [ported] if strict else [x for _, x in self.layouts(ported, stick.exact)]
+            if not options and ported.size == stick.exact.size:  # It may have been reshaped.
+                stick, options = _sorted(stick), [np.sort(ported, axis=None)]
+            if all(stick.judge("", x).status == "differs" for x in options):
                 return True
         return False
+
+    def is_shuffled(self) -> bool:
+        """Whether the port's first input has PyTorch's shape and values, in another order."""
+        if not (self.exact.inputs and self.port.inputs) or self.input_layout() is not None:
+            return False
+        stick = Yardstick(self.precision, self.exact.inputs[0], self.own.inputs[0])
+        is_alike = self.port.inputs[0].shape == stick.exact.shape
+        return (
+            is_alike and _sorted(stick).judge("", np.sort(self.port.inputs[0], None)).status == "ok"
+        )
+
+    def layouts(self, port: np.ndarray, exact: np.ndarray) -> Iterator[tuple[Axes, np.ndarray]]:
+        """The port's array in each layout that has PyTorch's shape.
+
+        Inside a model, a right port may order axes differently, as Flax's convolutions do. It may
+        also keep steps of padding that packing drops.
+        """
+        if port.ndim != exact.ndim or port.ndim > _HIGHEST_PERMUTED_RANK:
+            return
+        for axes in permutations(range(port.ndim)):
+            sizes = zip(exact.shape, (moved := port.transpose(axes)).shape, strict=True)
+            if all(n == own or (n < own and n in self.unpacked) for n, own in sizes):
+                yield axes, moved[tuple(map(slice, exact.shape))]
+
+
+def _sorted(stick: Yardstick) -> Yardstick:
+    """With padding, which is NaN, the values have no order and nothing can be told."""
+    unknown = np.nan if np.isnan(stick.exact).any() else 0
+    exact, own = (np.sort(array, None) + unknown for array in (stick.exact, stick.own))
+    return Yardstick(stick.precision, exact, own)
 
 
 def meetings(
@@ -76,18 +100,19 @@ def meetings(
     """The calls that both models make, in the order in which PyTorch's return."""
     found, seen = [], Counter[str]()
     paths = {path: port_path(path) for path in {call.path for call in exact.calls}}
+    given = (x for call in exact.calls for x in arrays_in((call.args, call.kwargs)).values())
+    unpacked = frozenset(len(x.batch_sizes) for x in given if is_packed(x))
     for call in exact.calls:
         index = seen[call.path]
         seen[call.path] += 1
         rounded, ported = own.find(call.path, index), port.find(paths[call.path], index)
         if rounded and ported:
-            found.append(
-                Meeting(precision, index, call, rounded, ported, not call.path and not ported.path)
-            )
+            is_result = not call.path and not ported.path
+            found.append(Meeting(precision, index, call, rounded, ported, unpacked, is_result))
     # A bare layer can be paired with a submodule of the port, whose own results then come last.
     root = port.find("", 0)
     if root and paths[""]:
-        found.append(Meeting(precision, 0, exact.calls[-1], own.calls[-1], root, True))
+        found.append(Meeting(precision, 0, exact.calls[-1], own.calls[-1], root, unpacked, True))
     return found
 
 
@@ -112,23 +137,6 @@ def stack_arguments(call: Call) -> dict[str, Any] | None:
     return dict(bound.arguments)
 
 
-def _layouts(port: np.ndarray, exact: np.ndarray) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
-    """The port's array in each layout that has PyTorch's shape.
-
-    Inside a model, a right port may order axes differently, as Flax's convolutions do. It may also
-    keep steps of padding that packing drops.
-    """
-    if port.ndim != exact.ndim or port.ndim > _HIGHEST_PERMUTED_RANK:
-        return
-    for axes in permutations(range(port.ndim)):
-        moved = port.transpose(axes)
-        longer = [a for a in range(port.ndim) if moved.shape[a] != exact.shape[a]]
-        if port.ndim == 3 and longer in ([0], [1]) and moved.size > exact.size:
-            moved = moved[tuple(map(slice, exact.shape))]
-        if moved.shape == exact.shape:
-            yield axes, moved
-
-
 def _inside_stack(meeting: Meeting) -> Divergence | None:
     """Run the first layer of both stacks, then the first two, and so on, until they differ."""
     theirs, ours, given = meeting.exact.module, meeting.port.module, stack_arguments(meeting.port)
@@ -139,7 +147,7 @@ def _inside_stack(meeting: Meeting) -> Divergence | None:
     for layer in range(theirs.num_layers):
         exact, own = (_first_layers(call, layer + 1) for call in (meeting.exact, meeting.own))
         stick = Yardstick(meeting.precision, exact, own)
-        options = [y for _, y in _layouts(_our_first_layers(ours, given, layer + 1), exact)]
+        options = [y for _, y in meeting.layouts(_our_first_layers(ours, given, layer + 1), exact)]
         rows = [stick.judge("", y) for y in options]
         if not rows or any(row.status != "differs" for row in rows):
             continue

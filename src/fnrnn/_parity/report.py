@@ -1,5 +1,6 @@
 """The result of `check_parity`, and its table in a terminal and in Jupyter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Literal
@@ -8,10 +9,11 @@ from rich import box
 from rich.console import Group
 from rich.text import Text
 
-from fnrnn._tables import COLOURS, Grid, Tone, as_text
+from fnrnn._tables import COLOURS, Grid, Tone, as_text, printable
 
 Status = Literal["ok", "differs", "unclear", "skipped"]
 
+MOST_NAMED = 3
 _HEADINGS = ("tensor", "port", "PyTorch", "limit", "result")
 _TONES: dict[str, Tone] = {
     "ok": "good",
@@ -70,6 +72,7 @@ class ParityReport:
         dtype: The working dtype: the coarsest that either model computes in.
         divergence: On failure, where the models first part.
         causes: On failure, the causes that were recognised, most likely first.
+        warnings: Sentences on what differs, but not in these numbers, such as a dropout rate.
     """
 
     ok: bool
@@ -77,6 +80,7 @@ class ParityReport:
     dtype: str
     divergence: Divergence | None = None
     causes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def assert_ok(self) -> None:
         """Raise `AssertionError` with the whole report, unless `ok`."""
@@ -114,7 +118,7 @@ class ParityReport:
 
 
 def verdict_lines(report: ParityReport) -> list[str]:
-    """The verdict, then on failure the place and the causes."""
+    """The verdict, then on failure the place and the causes, and last the warnings."""
     count = {status: sum(row.status == status for row in report.rows) for status in _TONES}
     judged = count["ok"] + count["differs"]
     if count["differs"]:
@@ -126,7 +130,16 @@ def verdict_lines(report: ParityReport) -> list[str]:
     if unjudged := len(report.rows) - judged:
         verdict += f" {unjudged} more could not be compared."
     place = [f"First divergence: {report.divergence}."] if report.divergence else []
-    return [verdict, *place, *(f"Likely cause: {cause}" for cause in report.causes)]
+    causes = [f"Likely cause: {cause}" for cause in report.causes]
+    warnings = [f"Warning: {warning}" for warning in report.warnings]
+    return list(map(printable, [verdict, *place, *causes, *warnings]))
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, for a sentence."""
+    if len(names) > MOST_NAMED:
+        names = [*names[: MOST_NAMED - 1], f"{len(names) - MOST_NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def number(error: float | None) -> str:

@@ -41,6 +41,7 @@ class Run:
     input_gradients: Named = field(default_factory=dict)
     gradients: Named = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
+    dropout_rates: set[float] = field(default_factory=set)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each output."""

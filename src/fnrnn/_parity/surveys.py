@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from fnrnn._checkpoint import LayerInfo, list_layers, load, to_torch
-from fnrnn._checkpoint.formats import PathLike
+from fnrnn._checkpoint.formats import Source
 from fnrnn._checkpoint.layers import TORCH_ARGUMENTS
 from fnrnn._errors import CheckpointError
 from fnrnn._optional import require
@@ -72,7 +72,7 @@ def grid_cases() -> list[Case]:
     return [Case(_title(configuration), partial(check, configuration)) for configuration in GRID]
 
 
-def file_cases(path: PathLike, name: str | None, overrides: Mapping[str, Any]) -> list[Case]:
+def file_cases(path: Source, name: str | None, overrides: Mapping[str, Any]) -> list[Case]:
     """A check of the named layer, or of each layer with the overrides that apply to it.
 
     The check of a layer that cannot be loaded raises, so that the others still run.
@@ -103,7 +103,7 @@ def _title(configuration: Configuration) -> str:
     return title + (f", lengths up to {max(lengths)}" if lengths else "")
 
 
-def _check_stored(path: PathLike, name: str, overrides: Mapping[str, Any]) -> ParityReport:
+def _check_stored(path: Source, name: str, overrides: Mapping[str, Any]) -> ParityReport:
     with jax.enable_x64(True):  # so that float64 stays float64
         layer = load(path, name, **overrides)
         module = to_torch(layer)

@@ -13,10 +13,11 @@ from fnrnn._packing import is_packed
 from fnrnn._parity.runs import arrays_in
 
 _CASTS = (torch.Tensor.float, torch.Tensor.double, torch.Tensor.half, torch.Tensor.bfloat16)
+_DROPOUTS = [getattr(torch.nn.functional, f"dropout{rank}") for rank in ("", "1d", "2d", "3d")]
 
 
 def duplicate(module: Any) -> Any:
-    """A deep copy in which every parameter gets a fresh gradient."""
+    """A deep copy, with no gradients."""
     # `deepcopy` alone refuses computed tensors, such as a pruned weight.
     held = arrays_in([vars(submodule) for submodule in module.modules()]).values()
     computed = [t for t in held if isinstance(t, torch.Tensor) and not t.is_leaf]
@@ -24,7 +25,6 @@ def duplicate(module: Any) -> Any:
         module = copy.deepcopy(module, {id(tensor): tensor.clone() for tensor in computed})
     for parameter in module.parameters():
         parameter.grad = None
-        parameter.requires_grad_(parameter.is_floating_point())
     return module
 
 
@@ -38,7 +38,12 @@ def plain_copy(module: Any) -> Any:
     for submodule in list(module.modules()):
         for key, hook in list(submodule._forward_pre_hooks.items()):
             if isinstance(hook, WeightNorm | SpectralNorm | prune.BasePruningMethod):
+                parts = dict(submodule.named_parameters(recurse=False))
                 hook.remove(submodule)
+                now = dict(submodule.named_parameters(recurse=False))
+                trains = any(parts[name].requires_grad for name in parts.keys() - now.keys())
+                for name in now.keys() - parts.keys():
+                    now[name].requires_grad_(trains)
                 del submodule._forward_pre_hooks[key]
         if parametrize.is_parametrized(submodule):
             # Not `remove_parametrizations`, which edits a class that the original shares.
@@ -46,7 +51,11 @@ def plain_copy(module: Any) -> Any:
             submodule.__class__ = parametrize.type_before_parametrizations(submodule)
             del submodule.parametrizations
             for name, weight in weights.items():
-                setattr(submodule, name, torch.nn.Parameter(weight.detach().clone()))
+                setattr(
+                    submodule,
+                    name,
+                    torch.nn.Parameter(weight.detach().clone(), weight.requires_grad),
+                )
     return module
 
 
@@ -70,14 +79,19 @@ class Intercept(TorchFunctionMode):
 
     Every float that it makes is given `dtype`, so that a model which writes `torch.zeros(...)` or
     `.float()` still runs in float64. GELUs are noted in `gelus`, and from the `swap_gelu_from`-th
-    on are computed in the other form.
+    on are computed in the other form. Packed sequences are unpacked to at least `total_length`
+    steps. The rates of dropout are noted in `rates`.
     """
 
-    def __init__(self, dtype: torch.dtype | None, swap_gelu_from: int | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype | None, swap_gelu_from: int | None = None, total_length: int = 0
+    ) -> None:
         super().__init__()
         self.dtype = dtype
         self.swap_gelu_from = swap_gelu_from
+        self.total_length = total_length
         self.gelus: list[str] = []
+        self.rates: set[float] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -86,6 +100,10 @@ class Intercept(TorchFunctionMode):
             if self.swap_gelu_from is not None and len(self.gelus) >= self.swap_gelu_from:
                 kwargs["approximate"] = "tanh" if form == "none" else "none"
             self.gelus.append(form)
+        elif func in _DROPOUTS:
+            self.rates.add(kwargs["p"])
+        elif getattr(func, "__name__", "") == "_pad_packed_sequence":
+            args = (*args[:-1], max(args[-1], self.total_length))
         if self.dtype is None:
             return func(*args, **kwargs)
         if func in _CASTS:

@@ -42,7 +42,7 @@ class TorchSide:
         nudge: tuple[int, float] | None = None,
         record: bool = False,
         alter: Callable[[Any], Any] | None = None,
-        swap_gelu_from: int | None = None,
+        **steering: Any,
     ) -> Run:
         """Run a copy of the module.
 
@@ -52,7 +52,7 @@ class TorchSide:
             nudge: A seed, and the largest fraction by which to move every weight and input.
             record: Whether to keep the calls of submodules.
             alter: Changes the copy before it runs.
-            swap_gelu_from: See `Intercept`.
+            **steering: For `Intercept`.
         """
         model, run = duplicate(self.module), Run()
         if dtype:
@@ -71,16 +71,19 @@ class TorchSide:
             return sources[name].clone()  # which the model may write into
 
         args = map_arguments(fresh, self.arguments)
-        parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        parameters = {
+            n: p.requires_grad_() for n, p in model.named_parameters() if p.is_floating_point()
+        }
         for parameter in parameters.values() if nudge else ():
             parameter.data = moved(parameter.data)
-        intercept = Intercept(dtype, swap_gelu_from)
+        intercept = Intercept(dtype, **steering)
         if record:
             _record_calls(model, run.calls, intercept)
         with intercept:
             result = call(model, args, self.keywords)
         outputs = {name: _padded(value) for name, value in arrays_in(result, "output").items()}
         run.outputs = {name: as_float64(value) for name, value in outputs.items()}
+        run.dropout_rates = intercept.rates
         if record:
             arrays = (_arrays(args, model), _arrays(result, model))
             run.calls.append(Call("", model, args, self.keywords, *arrays, tuple(intercept.gelus)))

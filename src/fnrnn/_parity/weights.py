@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,96 +11,99 @@ from flax import nnx
 
 from fnrnn import _checks
 from fnrnn._checkpoint import wrappers
-from fnrnn._checkpoint.whole_model import find_slots
+from fnrnn._checkpoint.rules import SAME, Form
+from fnrnn._checkpoint.slots import Slot, Slots, attribute, joined, owner
 from fnrnn._nnx.base import Weighted
-from fnrnn._parity.flax_side import parameters_of, submodules
+from fnrnn._parity.flax_side import is_float
 from fnrnn._parity.report import Row
 from fnrnn._parity.runs import Named, as_float64
 
+_TRANSPOSED = Form(np.transpose, np.transpose)
 
-@dataclass(frozen=True, eq=False)
-class Weight:
-    """A parameter or buffer of either model.
 
-    Attributes:
-        name: Its dotted name, as PyTorch would spell it.
-        key: The name of its gradient. The names of a tied weight share one.
-        stored: Its value, as its own model lays it out.
-        axes: The transposition that gives PyTorch's layout.
-        gates: The gates along its rows, if it belongs to one of our recurrent modules.
-    """
+class Theirs(NamedTuple):
+    """A parameter or buffer of PyTorch's. The names of a tied one share the `key`."""
 
     name: str
     key: str
-    stored: np.ndarray
-    axes: tuple[int, ...] | None = None
-    gates: tuple[str, ...] = ()
+    value: np.ndarray
+    trains: bool
+
+
+class Ours(NamedTuple):
+    """An array of the port, in PyTorch's layout. One of a recurrent module has `gates`."""
+
+    name: str
+    slot: Slot
+    value: np.ndarray
+    gates: tuple[str, ...]
 
     @property
-    def owner(self) -> str:
-        return self.name.rpartition(".")[0]
+    def identity(self) -> tuple[int, ...]:
+        return tuple(leaf.identity for leaf in self.slot.leaves)
 
     @property
-    def attribute(self) -> str:
-        return self.name.rpartition(".")[2]
-
-    @property
-    def value(self) -> np.ndarray:
-        return self.laid_out(self.stored)
-
-    def laid_out(self, array: np.ndarray) -> np.ndarray:
-        """An array of the stored shape, in PyTorch's layout."""
-        return array if self.axes is None else array.transpose(self.axes)
+    def trains(self) -> bool:
+        return all(isinstance(leaf.held, nnx.Param) for leaf in self.slot.leaves)
 
 
 @dataclass(frozen=True)
 class Pairing:
     """PyTorch's weights by name, and for those that have one, the partner in the port."""
 
-    theirs: dict[str, Weight]
-    partners: dict[str, Weight]
+    theirs: dict[str, Theirs]
+    partners: dict[str, Ours]
+    unpaired: list[Ours]
+    rename: Callable[[str], str | None]
 
     @classmethod
-    def of(cls, torch_module: Any, port: nnx.Module) -> "Pairing":
-        """Pair by name as `load_into` does, and what was renamed by its values and neighbours."""
-        theirs, ours = dict(_torch_weights(torch_module)), list(_port_weights(port))
-        partners: dict[str, Weight] = {}
+    def of(cls, module: Any, slots: Slots, rename: Callable[[str], str | None]) -> "Pairing":
+        """Pair by name as `load_into` does, and what is left by its values and neighbours."""
+        theirs = {weight.name: weight for weight in _torch_weights(module)}
+        names = {key: name for key in theirs if (name := rename(key)) is not None}
+        partners: dict[str, Ours] = {}
+        for key, name in names.items():
+            options = (_ours(slots, name, slot) for slot in slots.find(key, name))
+            if found := [own for our in options if our and (own := _facing(our, theirs[key]))]:
+                partners[key] = found[0]
+        ours = [our for item in slots.usual.items() if (our := _ours(slots, *item))]
 
-        def pair(fits: Callable[[Weight, Weight], bool]) -> None:
+        def free() -> list[Ours]:
+            taken = {leaf.name for our in partners.values() for leaf in our.slot.leaves}
+            return [our for our in ours if taken.isdisjoint(a.name for a in our.slot.leaves)]
+
+        def pair(fits: Callable[[Theirs, Ours], bool]) -> None:
             """Pair the weights that are left, where each fits one other and no more."""
-            taken = {weight.name for weight in partners.values()}
-            free = defaultdict(list)
-            for weight in ours:
-                if weight.name not in taken:
-                    free[weight.stored.size].append(weight)
-            claims = defaultdict(list)
-            for their in (weight for name, weight in theirs.items() if name not in partners):
-                options = (_facing(our, their) for our in free[their.stored.size])
-                found = [our for our in options if our and fits(their, our)]
-                if len(found) == 1:
-                    claims[found[0].name].append((their, found[0]))
+            by_size, claims = defaultdict(list), defaultdict(list)
+            for our in free():
+                by_size[our.value.size].append(our)
+            for their in (theirs[key] for key in names if key not in partners):
+                options = (_facing(our, their) for our in by_size[their.value.size])
+                found = {our.identity: our for our in options if our and fits(their, our)}
+                for identity, our in found.items() if len(found) == 1 else ():
+                    claims[identity].append((their, our))
             for rivals in claims.values():
                 if len({their.key for their, _ in rivals}) == 1:
                     partners[rivals[0][0].name] = rivals[0][1]
 
-        pair(lambda their, our: wrappers.plain_name(their.name) == wrappers.plain_name(our.name))
         pair(lambda their, our: same(their.value, our.value))
-        owners = {theirs[name].owner: our.owner for name, our in partners.items()}
-        pair(lambda t, our: (owners.get(t.owner), t.attribute) == (our.owner, our.attribute))
-        pair(lambda their, our: their.attribute == our.attribute)
-        return cls(theirs, {name: partners[name] for name in theirs if name in partners})
+        owners = {owner(name): owner(our.name) for name, our in partners.items()}
+        pair(lambda t, our: our.name == joined(owners.get(owner(t.name), "?"), attribute(t.name)))
+        pair(lambda their, our: attribute(their.name) == attribute(our.name))
+        paired = {identity for our in partners.values() for identity in our.identity}
+        unpaired = [our for our in free() if paired.isdisjoint(our.identity)]
+        ordered = {name: partners[name] for name in theirs if name in partners}
+        return cls(theirs, ordered, unpaired, rename)
 
     def port_path(self, path: str) -> str:
         """The port's name for one of PyTorch's submodules."""
-        owners = (
-            our.owner for name, our in self.partners.items() if self.theirs[name].owner == path
-        )
-        return next(owners, wrappers.plain_name(path))
+        owners = (owner(our.name) for name, our in self.partners.items() if owner(name) == path)
+        return next(owners, wrappers.plain_name(path and (self.rename(path) or path)))
 
-    def gradient(self, key: str, gradients: Named) -> np.ndarray | None:
-        """The port's gradient for a parameter of PyTorch's, summed over untied copies."""
-        ours = {our.key: our for n, our in self.partners.items() if self.theirs[n].key == key}
-        return np.sum([o.laid_out(gradients[k]) for k, o in ours.items()], axis=0) if ours else None
+    def copies(self, key: str) -> list[Ours]:
+        """The port's separate arrays for one of PyTorch's, of which a right port has one."""
+        ours = (our for name, our in self.partners.items() if self.theirs[name].key == key)
+        return list({our.identity: our for our in ours}.values())
 
     def differences(self) -> dict[str, Row]:
         """A row for each weight that differs in a way that changes the function."""
@@ -114,8 +117,7 @@ class Pairing:
 
     def biases(self, name: str) -> tuple[np.ndarray, np.ndarray] | None:
         """For either bias of a recurrent module, both: PyTorch's and the port's, as (2, G, H)."""
-        owner, dot, attribute = name.rpartition(".")
-        names = [f"{owner}{dot}bias_{side}{attribute[7:]}" for side in ("ih", "hh")]
+        names = [joined(owner(name), f"bias_{side}{attribute(name)[7:]}") for side in ("ih", "hh")]
         gates = len(self.partners[name].gates)
         if not gates or name not in names or not all(n in self.partners for n in names):
             return None
@@ -129,6 +131,12 @@ class Pairing:
         theirs, ours = biases
         apart = [index for index, gate in enumerate(self.partners[name].gates) if gate == "n"]
         return same(theirs.sum(0), ours.sum(0)) and same(theirs[:, apart], ours[:, apart])
+
+
+def gradient_of(our: Ours, gradients: Named) -> np.ndarray:
+    """A weight's gradient in PyTorch's layout. Only a parameter has one."""
+    leaves = our.slot.leaves
+    return our.slot.join([gradients.get(a.name, np.zeros(a.value.shape)) for a in leaves])
 
 
 def same(theirs: np.ndarray, ours: np.ndarray) -> bool:
@@ -148,31 +156,27 @@ def _distance(theirs: np.ndarray, ours: np.ndarray) -> tuple[float, float]:
     return float(errors.max(initial=0) / scale), limit
 
 
-def _facing(our: Weight, their: Weight) -> Weight | None:
+def _facing(our: Ours, their: Theirs) -> Ours | None:
     """The port's weight in the layout that gives it PyTorch's shape, if there is one."""
-    if our.axes is None and not our.gates and our.stored.ndim == 2:
-        # A matrix in a layer that `load_into` does not know may have been transposed by hand.
-        transposed = replace(our, axes=(1, 0))
-        if not same(their.value, our.value) and same(their.value, transposed.value):
-            return transposed
+    # A matrix in a layer that `load_into` does not know may have been transposed by hand.
+    is_bare = our.slot.forms == (SAME,) and not our.gates and our.value.ndim == 2
+    if is_bare and not same(their.value, our.value) and same(their.value, our.value.T):
+        return our._replace(slot=Slot(our.slot.leaves, (_TRANSPOSED,)), value=our.value.T)
     return our if our.value.shape == their.value.shape else None
 
 
-def _torch_weights(module: Any) -> Iterator[tuple[str, Weight]]:
+def _torch_weights(module: Any) -> Iterator[Theirs]:
     keys: dict[int, str] = {}
-    parameters = module.named_parameters(remove_duplicate=False)
-    for name, tensor in (*parameters, *module.named_buffers(remove_duplicate=False)):
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for name, tensor in (*parameters.items(), *module.named_buffers(remove_duplicate=False)):
         if tensor.is_floating_point():
-            key = keys.setdefault(id(tensor), name)
-            yield name, Weight(name, key, np.asarray(_checks.array(name, tensor)))
+            key, value = keys.setdefault(id(tensor), name), np.asarray(_checks.array(name, tensor))
+            yield Theirs(name, key, value, name in parameters and tensor.requires_grad)
 
 
-def _port_weights(port: nnx.Module) -> Iterator[Weight]:
-    keys = {id(variable): name for name, variable in parameters_of(port).items()}
-    gates = {path: m._layout.cell.gates for path, m in submodules(port) if isinstance(m, Weighted)}
-    for name, slot in find_slots(port, (), ()):
-        if slot.variable is not None and id(slot.variable) in keys:
-            stored = np.asarray(slot.variable.get_value())
-            axes = tuple(np.argsort(slot.axes(stored.ndim))) if slot.is_kernel else None
-            owner = name.rpartition(".")[0]
-            yield Weight(name, keys[id(slot.variable)], stored, axes, gates.get(owner, ()))
+def _ours(slots: Slots, name: str, slot: Slot) -> Ours | None:
+    if not slot.leaves or not all(is_float(leaf.stored) for leaf in slot.leaves):
+        return None
+    module = slots.modules.get(owner(name))
+    gates = module._layout.cell.gates if isinstance(module, Weighted) else ()
+    return Ours(name, slot, slot.join([leaf.value for leaf in slot.leaves]), gates)

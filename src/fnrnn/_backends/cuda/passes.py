@@ -22,6 +22,10 @@ from fnrnn._backends.xla.steps import valid_steps
 from fnrnn._cells.cell import Arrays
 from fnrnn._program.program import Matrix
 
+# A large GPU's multiprocessors, the side of the tile of a product that each takes, and the fewest
+# steps that are worth writing a partial sum for.
+_PROCESSORS, _TILE, _LEAST_PART = 128, 128, 128
+
 
 def forward(layer: Layer, inputs: Inputs, save: bool) -> tuple[Outputs, Saved]:
     """The kernel's `xla.forward`."""
@@ -125,10 +129,12 @@ def _sequence_gradients(
 
     for index, matrix in enumerate(program.matrices):
         if matrix.source is not None and wanted.sequences[matrix.source]:
-            weights = jnp.stack(
-                [spread(w[index].weight, code.gradients[index]) for w in inputs.weights]
+            weights = [spread(own[index].weight, code.gradients[index]) for own in inputs.weights]
+            parts = _product(matrix, "...do,doi->d...i", results["gradients"], jnp.stack(weights))
+            # One sum over both directions, XLA would split on short sequences and not on long ones.
+            dxs[matrix.source] = (
+                lax.optimization_barrier(parts).sum(0) if len(parts) > 1 else parts[0]
             )
-            dxs[matrix.source] = _product(matrix, "...do,doi->...i", results["gradients"], weights)
     return tuple(dx.astype(x.dtype) for dx, x in zip(dxs, inputs.xs, strict=True))
 
 
@@ -153,30 +159,45 @@ def _weight_gradients(
     program, dtype, products = layer.program, inputs.xs[0].dtype, []
     for matrix in program.matrices if wanted.weights else ():
         gradients = lax.collapse(results["gradients"], 0, -2)
+        gradients = gradients.reshape(-1, _parts(gradients.shape, matrix), *gradients.shape[1:])
         if matrix.source is None:
-            h = results["multiplied"].reshape(*gradients.shape[:2], -1).astype(dtype)
+            h = results["multiplied"].reshape(*gradients.shape[:3], -1).astype(dtype)
             # Left alone, XLA joins the products on short sequences, and may copy `x` and `h`.
-            products.append(
-                _product(matrix, "ndo,ndi->doi", lax.optimization_barrier(gradients), h)
-            )
+            gradients = lax.optimization_barrier(gradients)
+            products.append(_product(matrix, "npdo,npdi->pdoi", gradients, h))
         else:
-            x = lax.collapse(where(valid_steps(layer, inputs), inputs.xs[matrix.source]), 0, -1)
-            products.append(_product(matrix, "ndo,ni->doi", gradients, x))
-    sums: Any = lax.collapse(results["totals"], 0, -2).sum(0) if wanted.biases else None
+            x = where(valid_steps(layer, inputs), inputs.xs[matrix.source])
+            x = x.reshape(*gradients.shape[:2], -1)
+            products.append(_product(matrix, "npdo,npi->pdoi", gradients, x))
+    totals: Any = lax.collapse(results["totals"], 0, -2) if wanted.biases else None
 
-    def pick(joined: Array, places: Sequence[int]) -> Array:
-        blocks = joined.reshape(-1, program.states[0], *joined.shape[1:])
-        return lax.collapse(blocks[np.array(places)], 0, 2).astype(dtype)
+    def pick(parts: Array, places: Sequence[int]) -> Array:
+        """Some blocks of the parts' sum. They are picked first, so that one kernel does both."""
+        blocks = parts.reshape(len(parts), -1, program.states[0], *parts.shape[2:])
+        return lax.collapse(blocks[:, np.array(places)], 1, 3).sum(0).astype(dtype)
 
     def gradient(direction: int, index: int, linear: Linear) -> Any:
-        weight: Any = pick(products[index][direction], code.gradients[index]) if products else None
+        weight: Any = (
+            pick(products[index][:, direction], code.gradients[index]) if products else None
+        )
         has_bias = wanted.biases and linear.bias is not None
-        return Linear(weight, pick(sums[direction], code.totals[index]) if has_bias else None)
+        return Linear(weight, pick(totals[:, direction], code.totals[index]) if has_bias else None)
 
     return tuple(
         tuple(gradient(direction, *pair) for pair in enumerate(own))
         for direction, own in enumerate(inputs.weights)
     )
+
+
+def _parts(shape: tuple[int, ...], matrix: Matrix) -> int:
+    """How many equal parts the sum over all steps is taken in, so that it fills a GPU.
+
+    XLA would choose a power of two, and copy both operands to pad them.
+    """
+    steps, directions, outputs = shape
+    tiles = directions * -(-outputs // _TILE) * -(-matrix.inputs // _TILE)
+    most = max(min(_PROCESSORS // tiles, steps // _LEAST_PART), 1)
+    return next(count for count in range(most, 0, -1) if steps % count == 0)
 
 
 def _prepare(

@@ -2,20 +2,19 @@ import jax
 import pytest
 
 from tests.backends.cuda import emulation
+from tests.program import compiling
 
 # Catch silent broadcasts, and let a GPU's products be compared with float64 (its default is TF32).
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 # These judge the accuracy of compiled code, or run long enough to need it fast.
-OPTIMISED = {"test_conformance.py", "test_gelu.py", "examples", "demo"}
+OPTIMISED = {"test_gelu.py", "examples", "demo"}
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _compile_quickly(request):
-    """Most tests spend their time in LLVM, on a program that runs once on a few numbers."""
-    optimised = not OPTIMISED.isdisjoint(request.path.parts[-2:])
-    jax.config.update("jax_disable_most_optimizations", not optimised)
+def pytest_runtest_setup(item):
+    is_xlas_conformance = item.path.name == "test_conformance.py" and "xla" in item.name
+    compiling.hurry(OPTIMISED.isdisjoint(item.path.parts[-2:]) and not is_xlas_conformance)
 
 
 @pytest.fixture

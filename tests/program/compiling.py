@@ -1,8 +1,25 @@
-"""`jax.jit` for a program that runs once, on a few numbers, and so spends its time in LLVM."""
+"""Most tests spend their time compiling programs that run once, on a few numbers."""
 
 import functools
 
 import jax
+from jax._src import compiler
+
+_usual_options = compiler.get_compile_options
+
+
+def hurry(is_on=True):
+    """Compile with little effort from now on, wherever a program has no options of its own.
+
+    JAX has no public setting for XLA's options that can change within a process.
+    """
+    options = _options()
+
+    def hurried(*args, env_options_overrides=None, **kwargs):
+        own = env_options_overrides or dict(options)
+        return _usual_options(*args, env_options_overrides=own, **kwargs)
+
+    compiler.get_compile_options = hurried if is_on else _usual_options
 
 
 def quickly(function):

@@ -14,11 +14,13 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "xla/ffi/api/c_api.h"
 
 extern "C" {
+[[gnu::weak]] void __asan_init();
 [[gnu::weak]] void* __tsan_get_current_fiber();
 [[gnu::weak]] void* __tsan_create_fiber(unsigned flags);
 [[gnu::weak]] void __tsan_destroy_fiber(void* fiber);
@@ -56,6 +58,8 @@ enum class Stop { kShuffle, kBarrier, kEnd };
 
 struct Fiber {
   ucontext_t context;
+  void* registers[5];
+  bool has_started;
   void* sanitizer;
   Stop stop;
   float sent, received;
@@ -76,7 +80,18 @@ unsigned barriers;
 void acquire(char& mark) { __tsan_acquire ? __tsan_acquire(&mark) : void(); }
 void release(char& mark) { __tsan_release ? __tsan_release(&mark) : void(); }
 
-void pass(Fiber& from, Fiber& to) {
+[[gnu::noinline]] void resume(Fiber& fiber) {
+  if (std::exchange(fiber.has_started, true)) __builtin_longjmp(fiber.registers, 1);
+  setcontext(&fiber.context);
+}
+
+[[gnu::noinline]] void pass(Fiber& from, Fiber& to) {
+  // swapcontext makes a system call, which takes most of a test's time. The sanitizers need it.
+  if (!__tsan_switch_to_fiber && !__asan_init) {
+    from.has_started = true;
+    if (!__builtin_setjmp(from.registers)) resume(to);
+    return;
+  }
   constexpr unsigned kOrdersNothing = 1;
   if (__tsan_switch_to_fiber) __tsan_switch_to_fiber(to.sanitizer, kOrdersNothing);
   swapcontext(&from.context, &to.context);
@@ -95,6 +110,7 @@ void run_thread() {
 }
 
 [[gnu::noinline]] void prepare(Fiber& fiber, char* stack) {
+  fiber.has_started = false;
   getcontext(&fiber.context);
   fiber.context.uc_stack.ss_sp = stack;
   fiber.context.uc_stack.ss_size = kStackBytes;

@@ -12,10 +12,11 @@ import pytest
 from tests.backends.cuda import emulation, exercise
 
 SCRIPT = """
-import sys, jax
+import sys
 from fnrnn._backends.cuda import launch
 from tests.backends.cuda import emulation, exercise
-jax.config.update("jax_disable_most_optimizations", True)
+from tests.program import compiling
+compiling.hurry()
 with emulation.emulated():
     for check in exercise.CHECKS:
         check()

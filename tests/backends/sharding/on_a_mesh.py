@@ -152,8 +152,7 @@ def with_gradients(function):
         (d_params, d_data), results = jax.grad(loss, (0, 1), True, allow_int=True)(params, data)
         return results, d_params, {name: d_data[name] for name in data.keys() & {"x", "hx"}}
 
-    # The partitioner runs before LLVM, whose optimiser would take most of these tests' time.
-    return jax.jit(both, compiler_options={"xla_backend_optimization_level": 0})
+    return jax.jit(both)
 
 
 def on_a_shard(problem, implementation, params, data):

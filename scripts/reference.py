@@ -18,8 +18,8 @@ SECTIONS = {
     "Linen modules": " ".join(f"linen.{name}" for name in fnrnn.linen.__all__),
     "Sequences": "PackedSequence pack_padded_sequence pad_packed_sequence pack_sequence "
     "unpack_sequence pad_sequence unpad_sequence",
-    "Weights and parity": "from_torch to_torch read_tensors list_layers LayerInfo load load_into state_dict "
-    "save check_parity ParityReport",
+    "Weights and parity": "from_torch to_torch read_tensors list_layers LayerInfo load load_into "
+    "state_dict save check_parity ParityReport",
     "Looking inside": "trace Trace gradient_flow find_nonfinite Finding explain Explanation "
     "time_implementations",
     "Errors": "ShapeError CheckpointError",

@@ -20,12 +20,13 @@ def forms(notebook):
     return [sorted(output.data) for output in outputs(notebook) if "data" in output]
 
 
-def test_there_are_four():
-    assert len(NOTEBOOKS) == 4
+def test_there_are_five():
+    assert len(NOTEBOOKS) == 5
 
 
 @each_notebook
-def test_it_runs_and_shows_what_is_stored(path):
+def test_it_runs_and_gives_the_stored_kinds_of_output(path):
+    """The values themselves differ between machines, so the cells assert what they claim."""
     fresh = execute(path)
     assert forms(fresh) == forms(nbformat.read(path, as_version=4))
     # A figure that is both a cell's value and left open would appear twice.

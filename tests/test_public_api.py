@@ -1,4 +1,4 @@
-"""Released names and signatures never break. Add to public_api.txt; do not change a line of it."""
+"""Released names and signatures never break. A line of public_api.txt may only gain options."""
 
 from pathlib import Path
 

@@ -50,6 +50,8 @@ from fnrnn._packing import (
 )
 from fnrnn._parity import ParityReport, check_parity
 
+__version__ = "0.1.0"
+
 __all__ = [
     "GELU",
     "GRU",

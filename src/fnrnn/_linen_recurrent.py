@@ -10,11 +10,13 @@ from flax import core, errors
 from flax import linen as nn
 
 from fnrnn import _flax, _recurrent
+from fnrnn._arguments import documented
 from fnrnn._recurrent import Variables
 
 
+@documented
 class Recurrent(nn.Module):
-    """Runs any Linen cell through `fnrnn.scan`. See `fnrnn.Recurrent` for the arguments.
+    """Runs any Linen cell through `fnrnn.scan`, and is called like `fnrnn.linen.GRU`.
 
     The cell's parameters lie where `nn.RNN` puts them. A cell that draws random numbers or changes
     its variables is refused, as it is by an `nn.RNN` with no further arguments.
@@ -50,16 +52,12 @@ class Recurrent(nn.Module):
     ) -> tuple[Any, Any]:
         """Return the output and the final state, as `fnrnn.Recurrent` does."""
         config, operands = _recurrent.prepare(self, input, hx, lengths, mask, resets, reset_state)
-        bound, variables = _recurrent.cells_of(self), {}
+        bound = _recurrent.cells_of(self)
         if self.is_mutable_collection("params"):
             for cell in bound:
                 _create_variables(cell, jnp.take(operands.x, 0, config.time_axis))
-
-        def unbind(place: tuple[int, ...], module: nn.Module) -> None:
-            variables[place] = module.variables
-
-        cells = _Cells(tuple(_with_parents(unbind, cell, (d,)) for d, cell in enumerate(bound)))
-        return _recurrent.call(cells, config, variables, operands, input)[:2]
+        cells, variables = split_cells(bound)
+        return _recurrent.call_for(self, cells, config, variables, operands, input)[:2]
 
 
 class _Cells(NamedTuple):
@@ -85,6 +83,17 @@ class _Cells(NamedTuple):
 
     def initialize_carry(self, cell: Any, shape: tuple[int, ...]) -> Any:
         return cell.initialize_carry(jax.random.key(0), shape)
+
+
+def split_cells(bound: list[Any]) -> tuple[_Cells, Variables]:
+    """Cells without their variables, and those."""
+    variables = {}
+
+    def unbind(place: tuple[int, ...], module: nn.Module) -> None:
+        variables[place] = module.variables
+
+    cells = _Cells(tuple(_with_parents(unbind, cell, (d,)) for d, cell in enumerate(bound)))
+    return cells, variables
 
 
 def _create_variables(cell: Any, x: Any) -> None:

@@ -1,7 +1,7 @@
 """What the NNX and the Linen `Recurrent` do alike: check a call, and scan each direction's cell."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -63,6 +63,11 @@ def is_ours(cell: Any) -> bool:
     return hasattr(cell, "_step_arguments") and not hasattr(cell, "initialize_carry")
 
 
+def is_overridden(cell: Any) -> bool:
+    """Whether a subclass of one of our cells has a call of its own."""
+    return not type(cell).__call__.__module__.startswith("fnrnn.")
+
+
 def check(layer: Any, module: type, kind: str) -> None:
     """Check the attributes of a `Recurrent`, whose cells must be of the class `module`."""
     for name, cell in zip(("cell", "reverse_cell"), cells_of(layer), strict=False):
@@ -83,7 +88,7 @@ def prepare(
     layer: Any, input: Any, hx: Any, lengths: Any, mask: Any, resets: Any, reset_state: Any
 ) -> tuple[Config, Operands]:
     """Check a call. Packed input is padded, in the user's row order."""
-    features, packed = _feature_axes(layer.cell), _packing.is_packed(input)
+    features, packed = feature_axes(layer.cell), _packing.is_packed(input)
     if packed:
         input, lengths, mask, resets = arguments.unpack(input, lengths, mask, resets)
     x = _checks.array("input", input)
@@ -107,16 +112,33 @@ def prepare(
     return config, Operands(x, hx, reset_state, *masks)
 
 
+def call_for(
+    layer: Any, cells: Cells, config: Config, variables: Variables, operands: Operands, input: Any
+) -> tuple[Any, Any, Variables]:
+    """`call`, as the work of `layer`."""
+    arguments = {"cells": cells, "config": config, "variables": variables, "operands": operands}
+    return _ops.watched(layer, call, arguments | {"input": input})
+
+
+def compiled(function: Callable[..., Any], cells: Cells) -> Callable[..., Any]:
+    """A function of `(cells, config, ...)`, compiled once for eager calls."""
+    try:
+        hash(cells)
+    except TypeError:  # A cell holds an array, or a list, that is not among its variables.
+        return function
+    return _jitted(function)
+
+
+@cache
+def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, static_argnums=(0, 1))
+
+
 def call(
     cells: Cells, config: Config, variables: Variables, operands: Operands, input: Any
 ) -> tuple[Any, Any, Variables]:
-    """`run`, compiled once for eager calls, with the output packed if `input` is."""
-    try:
-        hash(cells)
-        function = _compiled
-    except TypeError:  # A cell holds an array, or a list, that is not among its variables.
-        function = run
-    output, state, changed = function(cells, config, variables, operands)
+    """`run`, with the output packed if `input` is."""
+    output, state, changed = compiled(run, cells)(cells, config, variables, operands)
     if _packing.is_packed(input):
         output = jax.tree.map(lambda y: _packing.pack_like(y, input), output)
     return output, state, changed
@@ -128,8 +150,12 @@ def run(
     variables: Variables,
     operands: Operands,
     scan: Callable[..., Any] = _ops.scan,
+    direction: Callable[..., Any] | None = None,
 ) -> tuple[Any, Any, Variables]:
-    """The output, the final state, and those variables that the cells changed."""
+    """The output, the final state, and those variables that the cells changed.
+
+    The tools give their own `scan`, or their own `direction` in place of `run_direction`.
+    """
 
     def swap(tree: Any) -> Any:
         """Between the user's layout and time first."""
@@ -155,7 +181,7 @@ def run(
             implementation=config.implementation,
         )
         advance = partial(cells.apply, d, step)
-        (final, ys), new = _direction(
+        (final, ys), new = (direction or run_direction)(
             own, advance, variables | changed, hx[d], xs, config.reverse[d], masks
         )
         outputs.append(ys if starts[d].dtype is None else ys.astype(starts[d].dtype))
@@ -163,9 +189,6 @@ def run(
         changed |= new
     output = jax.tree.map(partial(_side_by_side, len(config.batch)), *outputs)
     return swap(output), jax.tree.map(lambda *parts: jnp.stack(parts), *finals), changed
-
-
-_compiled = jax.jit(run, static_argnums=(0, 1))
 
 
 class Start(NamedTuple):
@@ -189,8 +212,7 @@ def step(cell: Any, state: Any, x: Array) -> tuple[Any, Any]:
     if not is_ours(cell):
         return cell(state, x)
     # Only under `auto` can `scan` look into a call of our own cell.
-    is_overridden = not type(cell).__call__.__module__.startswith("fnrnn.")
-    state = cell(x, state) if is_overridden else _own_step(cell._step_arguments(x), state)
+    state = cell(x, state) if is_overridden(cell) else _own_step(cell._step_arguments(x), state)
     return state, jax.tree.leaves(state)[0]
 
 
@@ -199,7 +221,7 @@ def _own_step(arguments: dict[str, Any], hx: Any) -> Any:
     return _ops.apply_cell(**arguments, hx=hx)
 
 
-def _feature_axes(cell: Any) -> int:
+def feature_axes(cell: Any) -> int:
     try:
         return cell.num_feature_axes
     except (AttributeError, NotImplementedError):
@@ -241,17 +263,18 @@ def _side_by_side(batch_axes: int, *ys: Array) -> Array:
     return jnp.concatenate(ys, axis=-1)
 
 
-def _direction(
+def run_direction(
     scan: Callable[..., Any],
     advance: Callable[..., Any],
     variables: Variables,
     state: Any,
-    xs: Array,
+    xs: Any,
     reverse: bool,
     masks: dict[str, Any],
 ) -> tuple[tuple[Any, Any], Variables]:
     """One cell's final state and outputs, and the variables that it changed."""
-    changing, foresee = _changes(advance, variables, state, xs[0])
+    length = jax.tree.leaves(xs)[0].shape[0]
+    changing, foresee = _changes(advance, variables, state, jax.tree.map(lambda a: a[0], xs))
     given = [name for name, array in masks.items() if array is not None]
     if not changing:
         return scan(lambda s, x: advance(variables, s, x)[0], state, xs, None, reverse, **masks), {}
@@ -278,7 +301,7 @@ def _direction(
     flips = reverse and given == ["lengths"]  # As in Flax, each row's last step draws first.
     flip = partial(_flip, masks["lengths"]) if flips else lambda tree: tree
     reverse = reverse and not flips
-    changing, each = lax.scan(lambda v, _: (foresee(v), v), changing, None, len(xs), reverse)
+    changing, each = lax.scan(lambda v, _: (foresee(v), v), changing, None, length, reverse)
     state, ys = scan(drawing, state, (flip(xs), each), None, reverse, **masks)
     return (state, flip(ys)), changing
 

@@ -16,6 +16,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from fnrnn import _checks, _flax, _ops, _packing
+from fnrnn._arguments import documented
 from fnrnn._backends import IMPLEMENTATIONS
 from fnrnn._errors import ShapeError
 from fnrnn._layout import NAME, Layout, Weights, from_sizes
@@ -23,6 +24,10 @@ from fnrnn._linen_recurrent import Recurrent
 from fnrnn._ops.initializers import Initializer, Initializers
 
 __all__ = ["GELU", "GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "Recurrent"]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 class _Recurrent(nn.Module, kw_only=True):
@@ -151,8 +156,8 @@ class _Stack(_Recurrent, kw_only=True):
         if drops:
             deterministic = nn.merge_param("deterministic", self.deterministic, deterministic)
             drops = not _checks.flag("deterministic", deterministic)
-        return _ops.apply(
-            **self._call_arguments(input),
+        arguments = dict(
+            self._call_arguments(input),
             hx=hx,
             dropout=self.dropout,
             train=drops,
@@ -164,6 +169,7 @@ class _Stack(_Recurrent, kw_only=True):
             key=self.make_rng("dropout") if drops else None,
             checkpoint_every=self.checkpoint_every,
         )
+        return _ops.watched(self, _ops.apply, arguments)
 
     @nn.nowrap
     def _stack_layout(self, mode: str, input_size: int, proj_size: int = 0) -> Layout:
@@ -171,8 +177,9 @@ class _Stack(_Recurrent, kw_only=True):
         return from_sizes(mode, *sizes, self.bias, self.bidirectional, proj_size)
 
 
+@documented
 class RNN(_Stack):
-    """`torch.nn.RNN`. See `fnrnn.RNN` for the arguments."""
+    """`torch.nn.RNN`, with the input size inferred."""
 
     hidden_size: int
     num_layers: int = 1
@@ -187,8 +194,9 @@ class RNN(_Stack):
         return self._stack_layout(_flax.rnn_mode(self.nonlinearity), input_size)
 
 
+@documented
 class GRU(_Stack):
-    """`torch.nn.GRU`. See `fnrnn.GRU` for the arguments.
+    """`torch.nn.GRU`, with the input size inferred.
 
     >>> gru, x = fnrnn.linen.GRU(hidden_size=5, bias=False), jnp.ones((7, 4, 3))
     >>> variables = gru.init(jax.random.key(0), x)
@@ -209,8 +217,9 @@ class GRU(_Stack):
         return self._stack_layout("gru", input_size)
 
 
+@documented
 class LSTM(_Stack):
-    """`torch.nn.LSTM`, whose state is `(h, c)`. See `fnrnn.LSTM` for the arguments."""
+    """`torch.nn.LSTM`, whose state is `(h, c)`, with the input size inferred."""
 
     hidden_size: int
     num_layers: int = 1
@@ -236,7 +245,7 @@ class _Step(_Recurrent):
     @_flax.public_errors
     def __call__(self, input: ArrayLike, hx: Any = None) -> Any:
         """Return the new state, given an input of shape (..., I). No `hx` is zeros."""
-        return _ops.apply_cell(**self._step_arguments(input), hx=hx)
+        return _ops.watched(self, _ops.apply_cell, self._step_arguments(input) | {"hx": hx})
 
     @nn.nowrap
     def _step_arguments(self, input: ArrayLike) -> dict[str, Any]:
@@ -249,8 +258,9 @@ class _Step(_Recurrent):
         return from_sizes(mode, input_size, self.hidden_size, 1, bias, single_step=True)
 
 
+@documented
 class RNNCell(_Step):
-    """`torch.nn.RNNCell`. See `fnrnn.RNNCell` for the arguments."""
+    """`torch.nn.RNNCell`, with the input size inferred."""
 
     nonlinearity: str = "tanh"
 
@@ -259,16 +269,18 @@ class RNNCell(_Step):
         return self._step_layout(_flax.rnn_mode(self.nonlinearity), input_size)
 
 
+@documented
 class GRUCell(_Step):
-    """`torch.nn.GRUCell`. See `fnrnn.GRUCell` for the arguments."""
+    """`torch.nn.GRUCell`, with the input size inferred."""
 
     @nn.nowrap
     def _layout(self, input_size: int) -> Layout:
         return self._step_layout("gru", input_size)
 
 
+@documented
 class LSTMCell(_Step):
-    """`torch.nn.LSTMCell`, whose state is `(h, c)`. See `fnrnn.LSTMCell` for the arguments."""
+    """`torch.nn.LSTMCell`, whose state is `(h, c)`, with the input size inferred."""
 
     cell_clip: _ops.CellClip = field(default=None, kw_only=True)
 
@@ -277,6 +289,7 @@ class LSTMCell(_Step):
         return self._step_layout("lstm", input_size)
 
 
+@documented
 class GELU(nn.Module):
     """`torch.nn.GELU`: a module that calls `fnrnn.gelu` with these arguments."""
 

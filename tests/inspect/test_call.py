@@ -61,7 +61,7 @@ def test_bad_calls_are_refused(tool):
     rnn = dropping_layer()
     with pytest.raises(fnrnn.ShapeError, match="input must have 2 features"):
         tool(rnn, X[..., :1])
-    with pytest.raises(TypeError, match=r"layer must be an NNX fnrnn\.RNN.* got .*GRUCell"):
+    with pytest.raises(TypeError, match=r"layer must be an NNX or bound Linen .* got .*GRUCell"):
         tool(fnrnn.GRUCell(2, 7, rngs=nnx.Rngs(0)), X)
     with pytest.raises(TypeError, match="call it outside jit"):
         jax.eval_shape(lambda x: tool(rnn, x), X)
@@ -73,3 +73,13 @@ def test_a_name_stays_text_in_html_and_in_the_terminal():
     assert name in str(trace)
     assert "&lt;script&gt;" in trace._repr_html_()
     assert "<script>" not in trace._repr_html_()
+
+
+def test_a_subclass_takes_its_own_arguments_or_the_layers():
+    class Doubling(fnrnn.RNN):
+        def __call__(self, x):
+            return super().__call__(2 * x)[0]
+
+    rnn = Doubling(2, 7, rngs=nnx.Rngs(0))
+    assert_close(fnrnn.trace(rnn, X).output, rnn(X))
+    assert_close(fnrnn.trace(rnn, 2 * X, None, lengths=[5, 5, 5]).output, rnn(X))

@@ -38,7 +38,7 @@ def test_the_default_loss_enters_where_each_direction_ends(gain):
     np.testing.assert_allclose(flow.norm(0, True, row=1), 2 * gain**distance * (distance < 30))
     first, last = 2 * np.hypot(gain**99, gain**29), 8**0.5
     want = [f"{value:.3g}" for value in (first, last, max(first, last))]
-    assert str(flow).splitlines()[2].split()[2:] == want
+    assert str(flow).splitlines()[2].split()[2:5] == want
 
 
 def test_plot_has_a_curve_for_each_direction_and_gaps_in_padding():

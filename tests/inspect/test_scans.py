@@ -91,14 +91,6 @@ def test_two_cells_may_run_differently():
     assert "sort" in explanation.declined["native"]
 
 
-@pytest.mark.parametrize(
-    "tool", [fnrnn.trace, fnrnn.gradient_flow, fnrnn.find_nonfinite, fnrnn.time_implementations]
-)
-def test_the_other_tools_say_that_they_take_no_recurrent(tool):
-    with pytest.raises(TypeError, match="cannot look inside a Recurrent"):
-        tool(fnrnn.Recurrent(fnrnn.RNNCell(I, 7, rngs=nnx.Rngs(0))), INIT)
-
-
 def test_a_keyword_that_does_not_apply_is_refused():
     with pytest.raises(TypeError, match="cannot take reverse with a GRU"):
         fnrnn.explain(fnrnn.GRU(I, 7, rngs=nnx.Rngs(0)), SPEC, reverse=True)

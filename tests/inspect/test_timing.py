@@ -4,7 +4,6 @@ import pytest
 
 import fnrnn
 from fnrnn._inspect import timing
-from fnrnn._inspect.call import freeze
 from fnrnn._inspect.programs import programs
 from tests.inspect.unrolled import CASES, build, filled
 from tests.oracle import assert_close, draw, expected
@@ -12,7 +11,7 @@ from tests.oracle import assert_close, draw, expected
 
 def test_the_timed_training_step_gives_pytorchs_results_and_gradients():
     rnn, arguments = build(CASES["tanh"])
-    call = freeze("test", rnn, arguments["input"], arguments["hx"], None, None, None, None)
+    call = fnrnn.trace(rnn, arguments["input"], arguments["hx"])._study.call
     dy, dh = draw(CASES["tanh"])[2]
     (y, (h,)), (dx, (dh,), d_params) = programs(call, "xla").training(call.operands, (dy, (dh,)))
     assert_close(((y, h), (dx, dh, d_params)), expected(CASES["tanh"]))

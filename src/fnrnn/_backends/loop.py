@@ -1,6 +1,7 @@
 """Any step under `lax.scan`, with masks and chunks. It is also `reference` for a user's step."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,9 @@ from fnrnn._backends import chunks
 from fnrnn._backends.masks import restarted, where, with_stand_ins
 
 Function = Callable[[Any, Any], tuple[Any, Any]]
+
+# While a step is traced, which of its rows are real and which restart, for `fnrnn.trace`.
+MASKS: ContextVar[tuple[Any, Any]] = ContextVar("masks", default=(None, None))
 
 
 class Loop(NamedTuple):
@@ -40,8 +44,12 @@ def masked(f: Function, reset_state: Any) -> Function:
 
     def step(state: Any, now: Steps) -> tuple[Any, Any]:
         before = restarted(now.restart, state, reset_state)
-        # What a masked step computes is dropped, and its slope must not reach the state either.
-        after, y = f(where(now.valid, before, lax.stop_gradient(before)), now.xs)
+        token = MASKS.set((now.valid, now.restart))
+        try:
+            # What a masked step computes is dropped, and its slope must not reach the state either.
+            after, y = f(where(now.valid, before, lax.stop_gradient(before)), now.xs)
+        finally:
+            MASKS.reset(token)
         return where(now.valid, after, state), where(now.valid, y)
 
     return step

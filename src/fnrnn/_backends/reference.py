@@ -84,20 +84,21 @@ def _step(
 ) -> Step:
     cell, (ih, hh, *projection) = layer.cell, weights
 
-    def linear(x: Array, weight: Array, bias: Array | None) -> Array:
-        y = jnp.matmul(x, weight.T, precision=layer.precision)
-        return y if bias is None else y + lax.expand_dims(bias, range(y.ndim - 1))
-
     def by_gate(joined: Array) -> Arrays:
         return tuple(jnp.split(joined, len(cell.gates), axis=-1))
 
-    a = _probed(linear(_probed(x, probes.x), *ih), probes.a)
-    u = _probed(linear(before[0], *hh), probes.u)
+    a = _probed(linear(_probed(x, probes.x), ih, layer.precision), probes.a)
+    u = _probed(linear(before[0], hh, layer.precision), probes.u)
     values = cell.step(by_gate(a), by_gate(u), before, layer.clip)
     h, *rest = (values[name] for name in cell.states)
     if projection:
-        h = linear(h, *projection[0])
+        h = linear(h, projection[0], layer.precision)
     return Step(x, before, a, u, values, _probed((h, *rest), probes.after))
+
+
+def linear(x: Array, weights: Linear, precision: lax.PrecisionLike) -> Array:
+    y = jnp.matmul(x, weights.weight.T, precision=precision)
+    return y if weights.bias is None else y + lax.expand_dims(weights.bias, range(y.ndim - 1))
 
 
 def _probed(arrays: Any, probes: Any) -> Any:

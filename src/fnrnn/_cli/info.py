@@ -12,9 +12,20 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fnrnn._backends.native import kernel_info
-from fnrnn._cli.notices import printable
+from fnrnn._tables import printable
 
-_PACKAGES = ("fnrnn", "jax", "jaxlib", "flax", "optax", "numpy", "torch", "onnx", "matplotlib")
+_PACKAGES = (
+    "fnrnn",
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "numpy",
+    "torch",
+    "onnx",
+    "h5py",
+    "matplotlib",
+)
 _LABEL_WIDTH = len("instruction set")
 
 

@@ -1,62 +1,122 @@
-"""A call to a layer, checked and frozen so that it can be studied without changing the layer."""
+"""A call of one of the built-in layers or cells."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax import Array
-from jax.core import Tracer
 
-from fnrnn import _checks, _ops, _packing
-from fnrnn._nnx.layers import Stack
-from fnrnn._nnx.recurrent import Recurrent
+from fnrnn import _ops, _packing
+from fnrnn._backends.reference import Probes, Step
+from fnrnn._cells import Cell
+from fnrnn._inspect import recording
+from fnrnn._inspect.observed import Named, Observed
+from fnrnn._inspect.recording import Results
+from fnrnn._ops import stack
 from fnrnn._ops.stack import Config, Operands
 from fnrnn._program import cells
 from fnrnn._program.program import Program
 
 
 @dataclass(frozen=True)
-class Call:
-    """What the stack would be given if the layer were called now.
+class Call(Observed):
+    """What the stack is given. `packed` is the input if it came packed.
 
-    `kind` is the name of the layer's class, `dtype` that of the output and of the operands of every
-    product, and `packed` the input if it came packed.
+    A cell's call is one step, with the input's leading axes, `front`, as one of rows. `method` is
+    the module's `__call__`, and `parameter_bytes` the size of its parameters as it stores them.
     """
 
-    kind: str
     config: Config
-    operands: Operands
-    dtype: np.dtype
-    packed: Any
+    method: Any
+    parameter_bytes: int
+    packed: Any = None
+    front: tuple[int, ...] | None = None
+
+    @classmethod
+    def of_layer(cls, module: Any, **arguments: Any) -> "Call":
+        config, operands = _ops.prepare(**arguments)
+        packed = arguments["input"] if _packing.is_packed(arguments["input"]) else None
+        return cls(type(module).__name__, operands, config, *_facts(module), packed)
+
+    @classmethod
+    def of_cell(cls, module: Any, **arguments: Any) -> "Call":
+        config, x, hx, params = _ops.prepare_cell(**arguments)
+        front, rows = x.shape[:-1], (-1,) * (x.ndim > 1)
+        x, hx = jax.tree.map(lambda a: a.reshape(1, *rows, a.shape[-1]), (x, hx))
+        return cls(
+            type(module).__name__, Operands(x, hx, params), config, *_facts(module), None, front
+        )
+
+    @property
+    def axes(self) -> tuple[int, tuple[int, ...]]:
+        front = list(self.operands.x.shape[:-1])
+        return front.pop(self.time_axis), tuple(front)
+
+    @property
+    def time_axis(self) -> int:
+        return self.config.time_axis
+
+    @property
+    def passes(self) -> list[tuple[int, bool]]:
+        layout = self.config.layout
+        return [(i, reverse) for i in range(layout.num_layers) for reverse in layout.directions]
+
+    @property
+    def cell(self) -> Cell:
+        return self.config.layout.cell
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the output, and of the operands of every product."""
+        arrays = (self.operands.x, *self.operands.params.values())
+        return jax.dtypes.result_type(*map(jax.typeof, arrays))
 
     @property
     def program(self) -> Program:
         """The first layer's. A kernel takes either all of a stack's layers or none."""
         return cells.for_layer(self.config.layout, 0, self.dtype).program
 
-    @property
-    def batched(self) -> bool:
-        return self.operands.x.ndim == 3
+    def run(self) -> Results:
+        return stack.run(self.config, self.operands)
 
-    @property
-    def valid(self) -> np.ndarray:
-        """(T, B) booleans, false in padding. An unbatched call counts as one row."""
-        shape, time_axis = self.operands.x.shape, self.config.time_axis
-        steps, rows = shape[time_axis], shape[1 - time_axis] if self.batched else 1
-        lengths = self.operands.lengths
-        lengths = np.full(rows, steps) if lengths is None else np.asarray(lengths).reshape(rows)
-        valid, mask = np.arange(steps)[:, None] < lengths, self.operands.mask
-        if mask is None:
-            return valid
-        return valid & np.moveaxis(np.asarray(mask, bool), time_axis, 0).reshape(steps, rows)
+    def result(self, output: Array, state: Any) -> Any:
+        """The stack's results in the form that the module returns them."""
+        if self.front is not None:
+            state = tuple(part.reshape(*self.front, part.shape[-1]) for part in state)
+        state = state if len(state) > 1 else state[0]
+        if self.front is not None:
+            return state
+        return output if self.packed is None else _packing.pack_like(output, self.packed), state
 
-    @property
-    def passes(self) -> list[tuple[int, bool]]:
-        """Each `(layer, reverse)`, in the order of the state's first axis."""
-        layout = self.config.layout
-        return [(i, reverse) for i in range(layout.num_layers) for reverse in layout.directions]
+    @cached_property
+    def recorded(self) -> tuple[Results, list[Step]]:
+        """The results on the `reference` back end, and what each step of each pass computed."""
+        results, steps = recording.forward(self.config, self.operands)
+        return results, jax.tree.map(self.on_host, steps)
+
+    def pull_back(self, d_results: Results) -> tuple[list[Probes], Operands]:
+        """The gradients of each step of each pass, and of the operands."""
+        d_steps, d_operands = recording.backward(self.config, self.operands, d_results)
+        return jax.tree.map(self.on_host, d_steps), d_operands
+
+    def returned(self) -> tuple[Any, Any]:
+        results = self.result(*self.recorded[0])
+        return results if self.front is None else (jax.tree.leaves(results)[0], results)
+
+    def values(self) -> list[Named]:
+        return [
+            {name: np.asarray(step.values[name]) for name in self.cell.gates}
+            | self._named(step.after)
+            for step in self.recorded[1]
+        ]
+
+    def gradients(self, d_results: Results) -> list[Named]:
+        return [self._named(step.after) for step in self.pull_back(d_results)[0]]
+
+    def _named(self, state: Any) -> Named:
+        return dict(zip(self.cell.states, state, strict=True))
 
     def __str__(self) -> str:
         layout = self.config.layout
@@ -81,64 +141,7 @@ class Call:
             notes.append(f"dropout of {self.config.dropout:g}")
         return ", ".join(notes)
 
-    def result(self, output: Array, state: Any) -> tuple[Any, Any]:
-        """The stack's results in the form that the layer returns them."""
-        output_as_given = output if self.packed is None else _packing.pack_like(output, self.packed)
-        return output_as_given, state if len(state) > 1 else state[0]
 
-    def locate(self, layer: int, reverse: bool) -> int:
-        """The place of a layer and direction in `passes`. A negative layer counts from the top."""
-        count = self.config.layout.num_layers
-        key = (position("layer", layer, count), _checks.flag("reverse", reverse))
-        if key not in self.passes:
-            raise ValueError("reverse=True needs a bidirectional layer, but this one is not.")
-        return self.passes.index(key)
-
-
-def freeze(
-    tool: str,
-    layer: Any,
-    input: Any,
-    hx: Any,
-    lengths: Any,
-    resets: Any,
-    deterministic: bool | None,
-    rngs: Any,
-    mask: Any = None,
-    reset_state: Any = None,
-) -> Call:
-    """Check a call. Its dropout key is the one that the layer's next call will draw."""
-    if isinstance(layer, Recurrent):
-        raise TypeError(
-            f"{tool} needs the gates of fnrnn.RNN, fnrnn.GRU or fnrnn.LSTM, and cannot look inside "
-            "a Recurrent. Of these tools, only explain takes one."
-        )
-    if not isinstance(layer, Stack):
-        raise TypeError(
-            f"layer must be an NNX fnrnn.RNN, fnrnn.GRU or fnrnn.LSTM, but got "
-            f"{type(layer).__module__}.{type(layer).__name__}."
-        )
-    check_concrete(tool, nnx.state(layer), input, hx, lengths, mask, resets, reset_state)
-    copy, rngs = nnx.clone((layer, rngs))
-    arguments = copy._call_arguments(input, hx, lengths, resets, deterministic, rngs)
-    packed = input if _packing.is_packed(input) else None
-    config, operands = _ops.prepare(**arguments, mask=mask, reset_state=reset_state)
-    dtype = jax.dtypes.result_type(*map(jax.typeof, (operands.x, *operands.params.values())))
-    return Call(type(layer).__name__, config, operands, dtype, packed)
-
-
-def check_concrete(tool: str, *trees: Any) -> None:
-    if any(isinstance(array, Tracer) for array in jax.tree.leaves(trees)):
-        raise TypeError(f"{tool} needs concrete arrays: call it outside jit, grad and vmap.")
-
-
-def position(name: str, index: Any, count: int) -> int:
-    """`index` as a position among `count`, where a negative one counts from the end."""
-    index = _checks.integer(name, index, minimum=-count)
-    if index >= count:
-        raise ValueError(f"{name} must be less than {count}, but got {index}.")
-    return index % count
-
-
-def pass_name(layer: int, reverse: bool) -> str:
-    return f"layer {layer}{' reverse' if reverse else ''}"
+def _facts(module: Any) -> tuple[Any, int]:
+    stored = module.variables["params"] if hasattr(module, "variables") else module._params()
+    return type(module).__call__, sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(stored))

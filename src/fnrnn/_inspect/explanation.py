@@ -23,7 +23,8 @@ from fnrnn._backends import (
 )
 from fnrnn._backends.cuda import compiler
 from fnrnn._inspect import scans
-from fnrnn._inspect.call import Call, freeze
+from fnrnn._inspect.call import Call
+from fnrnn._inspect.cell_calls import RecurrentCall
 from fnrnn._inspect.programs import (
     Subject,
     flops,
@@ -35,10 +36,12 @@ from fnrnn._inspect.programs import (
     training_flops,
 )
 from fnrnn._inspect.report import Page, Report, quantity
-from fnrnn._nnx import Recurrent
+from fnrnn._inspect.study import Study
+from fnrnn._inspect.visits import Given, gathers_arguments
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _SCAN_OPTIONS = {"length", "reverse", "unroll", "checkpoint_every", "implementation"}
+_SCAN_OPTIONS |= {"lengths", "mask", "resets", "reset_state"}
 
 # Tables of the caller's files and stack frames, which are longer than many whole programs.
 _STACK_FRAMES = re.compile(
@@ -83,8 +86,8 @@ class Explanation(Report):
         training: That of the forward pass and the gradients of the input, `hx` and the parameters.
     """
 
-    def __init__(self, layer: Any, call: Call | Subject, platform: str | None) -> None:
-        self._subject = subject = call if isinstance(call, Subject) else _of_stack(layer, call)
+    def __init__(self, layer: Any, call: Study | Subject, platform: str | None) -> None:
+        self._subject = subject = call if isinstance(call, Subject) else _of_module(call)
         self.platform = platform or platform_of(home_device(subject))
         self.parameter_bytes = subject.parameter_bytes
         choices = [_choice(subject, route, self.platform) for route in subject.routes]
@@ -147,11 +150,13 @@ class Explanation(Report):
         return Page(f"{subject.title} on {self.platform}", rows, listings=listings)
 
 
+@gathers_arguments
 def explain(
     layer: Any,
     input: Any,
     hx: Any = None,
-    *,
+    *args: Any,
+    at: str | None = None,
     lengths: Any = None,
     mask: Any = None,
     resets: Any = None,
@@ -163,8 +168,9 @@ def explain(
 ) -> Explanation:
     """Follow `layer(input, hx, ...)` from Python to the machine, without running it.
 
-    `layer` is an NNX `RNN`, `GRU`, `LSTM` or `Recurrent`. It may also be a step for `fnrnn.scan`,
-    as in `explain(f, xs, init)`, and `options` are then the other keywords of `scan`.
+    `layer` is a recurrent layer or a `Recurrent`. It may be a whole model, with `at` as in `trace`,
+    which is run once to find that layer's arguments. It may also be a step for `fnrnn.scan`, as in
+    `explain(f, xs, init)`, and `options` are then the other keywords of `scan`.
 
     `input` may be a `jax.ShapeDtypeStruct`. `platform` is `"cpu"`, `"cuda"`, `"rocm"` or `"tpu"`,
     and defaults to where the call would run. With no such device, the account ends at StableHLO.
@@ -177,23 +183,40 @@ def explain(
     """
     if platform is not None:
         _checks.choice("platform", platform, PLATFORMS)
-    if not _packing.is_packed(input):
-        input = jax.tree.map(_stand_in, input)
-    masks = {"lengths": lengths, "mask": mask, "resets": resets, "reset_state": reset_state}
-    is_module = isinstance(layer, nnx.Module | linen.Module) or hasattr(layer, "state_dict")
-    is_step = callable(layer) and not is_module
-    if is_step or isinstance(layer, Recurrent):
-        own = {"deterministic": deterministic, "rngs": rngs}
-        options |= {name: value for name, value in own.items() if value is not None}
-    if unknown := sorted(options.keys() - (_SCAN_OPTIONS if is_step else set())):
-        raise TypeError(f"explain cannot take {unknown[0]} with a {type(layer).__name__}.")
-    if is_step:
-        call = scans.of_step(layer, input, jax.tree.map(_stand_in, hx), **masks, **options)
-    elif isinstance(layer, Recurrent):
-        call = scans.of_layer(layer, input, hx, **masks)
+    given = layer._replace(args=_with_stand_ins(layer.args), kwargs=_with_stand_ins(layer.kwargs))
+    is_module = isinstance(given.model, nnx.Module | linen.Module) or hasattr(
+        given.model, "state_dict"
+    )
+    is_step = callable(given.model) and not is_module
+    return Explanation(given.model, _of_step(given, at) if is_step else Study(given, at), platform)
+
+
+def _of_step(given: Given, at: Any) -> Subject:
+    options = {
+        name: value for name, value in (given.kwargs | {"at": at}).items() if value is not None
+    }
+    xs, init, *more = (*given.args, options.pop("hx", None))
+    if unknown := sorted(options.keys() - _SCAN_OPTIONS) or ["more arguments"] * (len(more) > 1):
+        raise TypeError(f"explain cannot take {unknown[0]} with a {type(given.model).__name__}.")
+    return scans.of_step(given.model, xs, init, **options)
+
+
+def _of_module(study: Study) -> Subject:
+    call, count = study.call, len(study.visits)
+    if isinstance(call, Call | RecurrentCall):
+        subject = _of_stack(call) if isinstance(call, Call) else scans.of_layer(call)
+        calls = [("calls", f"{count}, of which this is the last")] * (count > 1)
+        subject = subject._replace(rows=[*subject.rows, *calls])
     else:
-        call = freeze("explain", layer, input, hx, deterministic=deterministic, rngs=rngs, **masks)
-    return Explanation(layer, call, platform)
+        subject = scans.of_cell([visit.calls[0] for visit in study.visits])
+    members = len(study.visits[-1].calls)
+    mapped = [("vmap", f"{members} members, of which this is one")] * (members > 1)
+    return subject._replace(title=study.title(subject.title), rows=[*subject.rows, *mapped])
+
+
+def _with_stand_ins(arguments: Any) -> Any:
+    is_whole = lambda value: _packing.is_packed(value) or isinstance(value, nnx.Pytree)  # noqa: E731
+    return jax.tree.map(_stand_in, arguments, is_leaf=is_whole)
 
 
 def _stand_in(leaf: Any) -> Any:
@@ -202,12 +225,13 @@ def _stand_in(leaf: Any) -> Any:
     return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if is_shape else leaf
 
 
-def _of_stack(layer: Any, call: Call) -> Subject:
-    config = call.config
+def _of_stack(call: Call) -> Subject:
+    config, is_cell = call.config, call.front is not None
+    name, body = config.layout.mode + "_cell" * is_cell, _ops.apply_cell if is_cell else _ops.apply
     rows = [
         ("input", call.describe_input()),
-        ("module", f"{call.kind}.__call__ at {place(type(layer).__call__)}"),
-        ("function", f"fnrnn.{config.layout.mode}, whose body is apply at {place(_ops.apply)}"),
+        ("module", f"{call.kind}.__call__ at {place(call.method)}"),
+        ("function", f"fnrnn.{name}, whose body is {body.__name__} at {place(body)}"),
         ("cell", place(config.layout.cell.step)),
     ]
     return Subject(
@@ -220,7 +244,7 @@ def _of_stack(layer: Any, call: Call) -> Subject:
         programs(call, config.implementation),
         flops(call, training=False),
         config.checkpoint_every,
-        sum(map(size_in_bytes, layer.state_dict().values())),
+        call.parameter_bytes,
     )
 
 

@@ -1,6 +1,6 @@
 """`gradient_flow`: how much of a loss's gradient reaches the state at each step."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,22 +9,28 @@ from jax import Array
 
 from fnrnn import _checks
 from fnrnn._inspect import plots
-from fnrnn._inspect.call import Call, freeze, pass_name, position
-from fnrnn._inspect.recording import Loss, check_loss, differentiate, record
+from fnrnn._inspect.cell_calls import is_float
+from fnrnn._inspect.observed import Observed, pass_name, position
 from fnrnn._inspect.report import Page, Report
+from fnrnn._inspect.study import Study
+from fnrnn._inspect.visits import Loss, check_loss, gathers_arguments
 
 
 class GradientFlow(Report):
-    """The norm of the gradient at each step of one call. `fnrnn.gradient_flow` makes it."""
+    """The norm of the gradient at each step of one run. `fnrnn.gradient_flow` makes it."""
 
-    def __init__(self, call: Call, loss: Loss) -> None:
-        self._call = call
-        self._states = call.config.layout.cell.states
-        steps = differentiate(call, record(call)[0], loss).steps
+    def __init__(self, study: Study) -> None:
+        def norms(call: Observed, d_results: Any) -> list[dict[str, np.ndarray]]:
+            return [
+                {name: np.where(call.valid, _norm(part, axis=-1), 0) for name, part in own.items()}
+                for own in call.gradients(d_results)
+            ]
+
+        self._study, self._valid, self._resets = study, study.valid, study.resets
+        found = study.join(norms)
+        self._states = tuple(found[0])
         # One (parts of the state, T, B) array for each layer and direction.
-        self._norms = [
-            np.where(call.valid, [_norm(part, axis=-1) for part in step.after], 0) for step in steps
-        ]
+        self._norms = [np.stack(list(parts.values())) for parts in found]
 
     def norm(
         self,
@@ -42,76 +48,96 @@ class GradientFlow(Report):
             layer: Which layer.
             reverse: Which direction.
             row: One row of the batch. None takes the norm over all of them.
-            state: `"h"`, or for an LSTM `"c"`. None takes the norm over the whole state.
+            state: One part of it, as `Trace.names` has them. None takes the norm over all.
         """
-        norms = self._norms[self._call.locate(layer, reverse)]
+        norms = self._norms[self._study.locate(layer, reverse)]
         if row is not None:
             norms = norms[..., [position("row", row, norms.shape[-1])]]
         if state is not None:
             norms = norms[[self._states.index(_checks.choice("state", state, self._states))]]
         return _norm(_norm(norms, axis=0), axis=-1)
 
-    def plot(self, ax: Any = None, *, row: int | None = None, state: str | None = None) -> Any:
+    def plot(
+        self,
+        ax: Any = None,
+        *,
+        row: int | None = None,
+        state: str | None = None,
+        labels: Sequence[Any] | None = None,
+    ) -> Any:
         """Draw `norm` for each layer and direction, on `ax` if given, and return the figure.
 
-        The axis is logarithmic, so a curve has gaps where the gradient is 0, NaN or infinite.
+        The axis is logarithmic, so zeros are marked at its foot, and NaN and infinity at its top.
+        Masked steps and padding are grey, and a dashed line marks each reset. `labels` has a label
+        for each step, such as its token.
         """
-        curves = {
-            pass_name(*where): self.norm(*where, row=row, state=state)
-            for where in self._call.passes
-        }
-        title = self._call.kind + ("" if row is None else f", row {row}")
-        return plots.log_curves(
-            title, f"norm of the gradient of {state or 'the state'}", curves, ax
-        )
+        call = self._study.call
+        curves = {pass_name(*w): self.norm(*w, row=row, state=state) for w in call.passes}
+        rows = slice(None) if row is None else [row]
+        steps = plots.timeline(self._valid[:, rows], self._resets[:, rows], labels)
+        title = self._study.title(call.kind) + ("" if row is None else f", row {row}")
+        label = f"norm of the gradient of {state or 'the state'}"
+        return plots.log_curves(title, label, curves, steps, ax)
 
     def _page(self) -> Page:
-        lengths = self._call.valid.sum(axis=0)
-        (real,) = np.nonzero(lengths)
+        valid, (real,) = self._valid, np.nonzero(self._valid.any(axis=0))
+        ends = valid.argmax(axis=0)[real], len(valid) - 1 - valid[::-1].argmax(axis=0)[real]
         rows, finite = [], True
-        for (layer, reverse), parts in zip(self._call.passes, self._norms, strict=True):
+        for where, parts in zip(self._study.call.passes, self._norms, strict=True):
             norms = _norm(parts, axis=0)
             finite &= np.isfinite(norms).all()
-            first, last = norms[0, real], norms[lengths[real] - 1, real]
-            columns = (_norm(by_row, axis=0) for by_row in (first, last, norms.max(axis=0)))
-            rows.append([pass_name(layer, reverse), *(f"{value:.3g}" for value in columns)])
+            by_row = (*(norms[end, real] for end in ends), norms.max(axis=0))
+            zeros = f"{(valid & (norms == 0)).sum():,} of {valid.sum():,}"
+            rows.append([pass_name(*where), *(f"{_norm(own, 0):.3g}" for own in by_row), zeros])
         return Page(
-            f"Gradient norms in {self._call}",
+            f"Gradient norms in {self._study.title(self._study.call)}",
             rows,
-            ["", "first step", "last step", "peak"],
+            ["", "first step", "last step", "peak", "steps with none"],
             "" if finite else "Some gradients are NaN or infinite: find_nonfinite names the first.",
         )
 
 
+@gathers_arguments
 def gradient_flow(
     layer: Any,
     input: Any,
     hx: Any = None,
-    *,
+    *args: Any,
+    at: str | None = None,
     lengths: Any = None,
+    mask: Any = None,
     resets: Any = None,
+    reset_state: Any = None,
     deterministic: bool | None = None,
     rngs: Any = None,
     loss: Loss | None = None,
+    **kwargs: Any,
 ) -> GradientFlow:
     """Measure the gradient that reaches each step's state in `layer(input, hx, ...)`.
 
-    `loss(output, state)` takes what the layer returns and gives a scalar. The default sums the top
-    layer's final `h`, so the gradient enters where each direction ends and must travel from there.
-    The layer is left as it was.
+    `layer` may be a whole model, with `at` as in `trace`. `loss(output)` then takes the model's
+    output and gives a scalar, and the default sums that output's floats.
+
+    For a lone layer it is `loss(output, state)`. The default sums the top layer's final `h`, or a
+    `Recurrent`'s whole final state, so the gradient enters where each direction ends and must
+    travel from there. The module is left as it was.
 
     >>> rnn = fnrnn.RNN(3, 5, rngs=nnx.Rngs(0))
     >>> norm = fnrnn.gradient_flow(rnn, jnp.ones((50, 4, 3))).norm()
     >>> norm.shape, bool(norm[0] < 1e-6 * norm[-1])
     ((50,), True)
     """
-    call = freeze("gradient_flow", layer, input, hx, lengths, resets, deterministic, rngs)
-    directions = len(call.config.layout.directions)
-    return GradientFlow(call, check_loss(loss, partial(_final_h, directions)))
+    directions = 1 + getattr(layer.model, "bidirectional", False)
+
+    def final(output: Any, state: Any) -> Array:
+        is_stack = hasattr(layer.model, "num_layers")
+        return _total(jax.tree.leaves(state)[0][-directions:] if is_stack else state)
+
+    return GradientFlow(Study(layer, at, check_loss(layer, loss, final, _total)))
 
 
-def _final_h(directions: int, output: Any, state: Any) -> Array:
-    return jax.tree.leaves(state)[0][-directions:].sum()
+def _total(output: Any) -> Any:
+    return sum((leaf.sum() for leaf in jax.tree.leaves(output) if is_float(leaf)), 0.0)
 
 
 def _norm(values: np.ndarray, axis: int) -> np.ndarray:

@@ -121,5 +121,7 @@ def place(function: Any) -> str:
     while linecache.getline(code.co_filename, line).lstrip().startswith("@"):  # Its decorators.
         line += 1
     path, root = Path(code.co_filename), Path(__file__).parents[2]
+    if path.parent.name.startswith("ipykernel_"):
+        return f"line {line} of a notebook's cell"
     is_ours = path.is_relative_to(root / "fnrnn")
     return f"{(path.relative_to(root) if is_ours else path).as_posix()}:{line}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rich.console import Group
 from rich.text import Text
 
-from fnrnn._tables import Grid, as_text
+from fnrnn._tables import Grid, as_text, printable
 
 _WIDTH = 100
 _LISTING_STYLE = "max-height: 30em; overflow: auto; white-space: pre; font-size: 85%"
@@ -33,7 +33,7 @@ class Report(ABC):
     def __repr__(self) -> str:
         page = self._page()
         table = Grid(page.rows, page.header).for_terminal(box=None, padding=(0, 0, 0, 2))
-        return as_text(Group(Text(page.title), table, Text(page.note)), _WIDTH)
+        return as_text(Group(Text(printable(page.title)), table, Text(page.note)), _WIDTH)
 
     def _repr_html_(self) -> str:
         page = self._page()

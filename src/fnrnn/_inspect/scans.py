@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.core import eval_jaxpr
 from jax.extend.core import mapped_aval
 
-from fnrnn import _checks, _packing, _recurrent
+from fnrnn import _checks, _recurrent
 from fnrnn._backends import hoisting
-from fnrnn._inspect.call import check_concrete
+from fnrnn._inspect.cell_calls import RecurrentCall, StepCall
+from fnrnn._inspect.observed import check_concrete
 from fnrnn._inspect.programs import Programs, Subject, place, size_in_bytes
-from fnrnn._nnx.recurrent import Recurrent, split
 from fnrnn._ops.scan import Call, prepare
 from fnrnn._program.equations import CALLS, CHECKPOINTS, KERNELS, Equation, needed
 from fnrnn._program.graph import Node, order
@@ -31,35 +30,52 @@ class _Direction(NamedTuple):
     flops: int
 
 
-def of_layer(layer: Recurrent, input: Any, hx: Any, **masks: Any) -> Subject:
-    """The call `layer(input, hx, **masks)`."""
-    check_concrete("explain", nnx.state(layer), input, hx, masks)
-    config, operands = _recurrent.prepare(layer, input, hx, **_with_booleans(masks))
-    cells, variables = split(layer)
+def of_layer(call: RecurrentCall) -> Subject:
+    """A call of a `Recurrent`."""
+    variables, operands = call.operands.split()
+    operands = operands._replace(**_booleans(operands.mask, operands.resets))
 
     def run(scan: Callable[..., Any], x: Any, hx: Any, reset_state: Any) -> Any:
         own = operands._replace(x=x, hx=hx, reset_state=reset_state)
-        return _recurrent.run(cells, config, variables, own, scan)[:2]
+        return _recurrent.run(call.cells, call.config, variables, own, scan)[:2]
 
-    kinds = [type(cell) for cell in _recurrent.cells_of(layer)]
+    kinds = dict.fromkeys(call.each_cell(type))
     return _subject(
-        f"{type(layer).__name__}({', '.join(kind.__name__ for kind in kinds)})",
-        [("cell", f"{k.__name__}.__call__ at {place(k.__call__)}") for k in dict.fromkeys(kinds)],
+        str(call),
+        [("cell", f"{kind.__name__}.__call__ at {place(kind.__call__)}") for kind in kinds],
         run,
-        (operands.x, hx, operands.reset_state),
+        (operands.x, operands.hx, operands.reset_state),
         {
             "lengths": operands.lengths,
-            "mask": jax.tree.map(lambda a: np.moveaxis(a, config.time_axis, 0), operands.mask),
+            "mask": jax.tree.map(lambda a: np.moveaxis(a, call.time_axis, 0), operands.mask),
             "resets": operands.resets,
         },
     )
 
 
+def of_cell(calls: list[StepCall]) -> Subject:
+    """The calls that a model makes of a user's cell, as one `scan`."""
+    first = calls[0]
+
+    def step(state: Any, x: Any) -> Any:
+        return first.cells.apply(0, lambda cell: cell(state, x), first.operands.variables)[0]
+
+    steps = ((call.operands.x, *call.around) for call in calls)
+    xs, mask, resets = jax.tree.map(lambda *own: np.stack(own), *steps)
+    subject = of_step(step, xs, first.operands.before, mask=mask, resets=resets)
+    kind = first.cells.apply(0, type, first.operands.variables)[0]
+    rows = [
+        ("cell", f"{kind.__name__}.__call__ at {place(kind.__call__)}"),
+        ("loop", "the model's own; this is how fnrnn.scan would run its steps"),
+    ]
+    return subject._replace(title=first.kind, rows=[subject.rows[0], *rows, *subject.rows[2:]])
+
+
 def of_step(f: Callable[..., Any], xs: Any, init: Any, **options: Any) -> Subject:
     """The call `scan(f, init, xs, **options)`."""
     check_concrete("explain", xs, init, options)
-    options = _with_booleans(options)
-    reset_state = options.pop("reset_state")
+    options = {"lengths": None, **options, **_booleans(options.get("mask"), options.get("resets"))}
+    reset_state = options.pop("reset_state", None)
 
     def run(scan: Callable[..., Any], xs: Any, init: Any, reset_state: Any) -> Any:
         return scan(f, init, xs, reset_state=reset_state, **options)
@@ -70,16 +86,10 @@ def of_step(f: Callable[..., Any], xs: Any, init: Any, **options: Any) -> Subjec
     )
 
 
-def _with_booleans(options: dict[str, Any]) -> dict[str, Any]:
+def _booleans(mask: Any, resets: Any) -> dict[str, Any]:
     """Masks of floats would be taken for parameters."""
-
-    def booleans(name: str) -> Any:
-        flags = options[name]
-        if flags is None or _packing.is_packed(flags):
-            return flags and flags._replace(data=np.asarray(flags.data, bool))
-        return np.asarray(_checks.flags(name, flags), bool)
-
-    return options | {name: booleans(name) for name in ("mask", "resets")}
+    given = {"mask": mask, "resets": resets}
+    return {n: a if a is None else np.asarray(_checks.flags(n, a), bool) for n, a in given.items()}
 
 
 def _subject(

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 
 from fnrnn import _checks
 from fnrnn._backends import BACKENDS, refusals
-from fnrnn._inspect.call import Call, freeze
+from fnrnn._inspect import visits
+from fnrnn._inspect.call import Call
 from fnrnn._inspect.programs import flops, home_device, platform_of, programs
 from fnrnn._inspect.report import Page, Report, quantity
 
@@ -94,7 +95,14 @@ def time_implementations(
     is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
     if not (is_number and 0 <= seconds < float("inf")):
         raise ValueError(f"seconds must be a finite number from 0 up, but got {seconds!r}.")
-    call = freeze("time_implementations", layer, input, hx, lengths, resets, deterministic, rngs)
+    masks = {"lengths": lengths, "resets": resets, "deterministic": deterministic, "rngs": rngs}
+    given = visits.Given("time_implementations", layer, (input, hx), masks)
+    call = visits.run(given).visits[0].calls[0] if given.is_layer else None
+    if not isinstance(call, Call):
+        raise TypeError(
+            "layer must be an NNX or bound Linen RNN, GRU or LSTM of fnrnn's, but got "
+            f"{type(layer).__module__}.{type(layer).__name__}."
+        )
     return Timings(call, seconds)
 
 

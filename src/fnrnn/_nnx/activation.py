@@ -4,11 +4,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from fnrnn import _checks
+from fnrnn._arguments import documented
 from fnrnn._backends import IMPLEMENTATIONS
 from fnrnn._nnx.modes import Modes
 from fnrnn._ops import check_approximate, gelu
 
 
+@documented
 class GELU(Modes):
     """`torch.nn.GELU`: a module that calls `fnrnn.gelu` with these arguments."""
 

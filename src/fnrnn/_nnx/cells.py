@@ -6,8 +6,9 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from fnrnn import _checks, _flax, _layout
+from fnrnn._arguments import documented
 from fnrnn._nnx.base import Options, Weighted
-from fnrnn._ops import CellClip, apply_cell
+from fnrnn._ops import CellClip, apply_cell, watched
 
 
 class Step(Weighted):
@@ -31,7 +32,7 @@ class Step(Weighted):
     @_flax.public_errors
     def __call__(self, input: ArrayLike, hx: Any = None) -> Any:
         """Return the new state, given an input of shape (..., I). No `hx` is zeros."""
-        return apply_cell(**self._step_arguments(input), hx=hx)
+        return watched(self, apply_cell, self._step_arguments(input) | {"hx": hx})
 
     def _step_arguments(self, input: ArrayLike) -> dict[str, Any]:
         """The arguments of `apply_cell`, but for the state."""
@@ -46,8 +47,9 @@ class Step(Weighted):
         }
 
 
+@documented
 class RNNCell(Step):
-    """`torch.nn.RNNCell`. The keywords are those of `GRU`, without `checkpoint_every`."""
+    """`torch.nn.RNNCell`: one step, called as `cell(input, hx) -> state`."""
 
     def __init__(
         self,
@@ -63,8 +65,9 @@ class RNNCell(Step):
         self.nonlinearity = nonlinearity
 
 
+@documented
 class GRUCell(Step):
-    """`torch.nn.GRUCell`. The keywords are those of `GRU`, without `checkpoint_every`."""
+    """`torch.nn.GRUCell`: one step, called as `cell(input, hx) -> state`."""
 
     def __init__(
         self,
@@ -78,8 +81,9 @@ class GRUCell(Step):
         super().__init__("gru", input_size, hidden_size, bias, rngs, options)
 
 
+@documented
 class LSTMCell(Step):
-    """`torch.nn.LSTMCell`. The keywords are those of `LSTM`, without `checkpoint_every`."""
+    """`torch.nn.LSTMCell`: one step, called as `cell(input, hx) -> state`."""
 
     def __init__(
         self,

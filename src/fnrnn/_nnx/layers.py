@@ -6,6 +6,7 @@ from flax import nnx
 from jax import Array
 
 from fnrnn import _checks, _flax, _layout, _ops
+from fnrnn._arguments import documented
 from fnrnn._nnx.base import Options, Weighted
 
 
@@ -58,7 +59,9 @@ class Stack(Weighted):
             rngs: A key or stream for dropout, in place of the module's own.
         """
         arguments = self._call_arguments(input, hx, lengths, resets, deterministic, rngs)
-        return _ops.apply(**arguments, mask=mask, reset_state=reset_state)
+        return _ops.watched(
+            self, _ops.apply, arguments | {"mask": mask, "reset_state": reset_state}
+        )
 
     def _call_arguments(
         self, input: Any, hx: Any, lengths: Any, resets: Any, deterministic: bool | None, rngs: Any
@@ -107,8 +110,9 @@ def _dropout_key(rngs: Any) -> Array:
     return _checks.random_key("rngs", rngs)
 
 
+@documented
 class RNN(Stack):
-    """`torch.nn.RNN`: its arguments, its parameters and its numbers. See `GRU` for the keywords."""
+    """`torch.nn.RNN`: its arguments, its parameters and its numbers."""
 
     def __init__(
         self,
@@ -131,27 +135,9 @@ class RNN(Stack):
         self.nonlinearity = nonlinearity
 
 
+@documented
 class GRU(Stack):
     """`torch.nn.GRU`: its arguments, its parameters and its numbers.
-
-    Args:
-        input_size: The width of the input.
-        hidden_size: The width of the state.
-        num_layers: How many layers are stacked.
-        bias: Whether there are biases.
-        batch_first: Whether the batch is the first axis of the input and the output.
-        dropout: The rate of dropout on every layer's output but the last.
-        bidirectional: Whether each layer also runs in reverse.
-        rngs: Seeds the parameters and dropout.
-        dtype: The dtype to compute in, as in Flax. None promotes the input and the parameters.
-        param_dtype: The dtype to store the parameters in.
-        precision: As in `jnp.matmul`.
-        kernel_init: A Flax initialiser for `weight_ih`, called once per gate.
-        recurrent_kernel_init: The same for `weight_hh`, and for an LSTM's `weight_hr`.
-        bias_init: A Flax initialiser that fills all of `bias_ih` and leaves `bias_hh` zero.
-        checkpoint_every: Keep only every k-th state for the backward pass.
-        implementation: `"auto"`, `"native"`, `"cuda"`, `"xla"` or `"reference"`. All but
-            `"xla"` have forward mode (`jax.jvp`).
 
     >>> gru = fnrnn.GRU(3, 5, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
     >>> output, h = gru(jnp.ones((7, 4, 3)), lengths=[7, 2, 0, 5])
@@ -177,11 +163,11 @@ class GRU(Stack):
         super().__init__(layout, batch_first, dropout, checkpoint_every, rngs, options)
 
 
+@documented
 class LSTM(Stack):
-    """`torch.nn.LSTM`: its arguments, its parameters and its numbers. See `GRU` for the keywords.
+    """`torch.nn.LSTM`: its arguments, its parameters and its numbers.
 
-    The state is `(h, c)`. `proj_size` projects `h` to that width, and `cell_clip`, a positive
-    number or `(low, high)`, clips `c` after each update.
+    The state is `(h, c)`.
     """
 
     def __init__(

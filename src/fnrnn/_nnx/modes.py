@@ -5,11 +5,14 @@ from typing import Any, Self
 from flax import nnx
 
 from fnrnn import _checks
+from fnrnn._arguments import ClassSignature
 from fnrnn._backends import IMPLEMENTATIONS
 
 
 class Modes(nnx.Module):
     """A module whose `train` takes a mode, and whose `train` and `eval` return it."""
+
+    __signature__ = ClassSignature()
 
     def train(self, mode: bool = True, **attributes: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Turn dropout on, or with False off, and return the module. Keywords are as in Flax."""

@@ -7,26 +7,20 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from fnrnn import _checks, _flax, _recurrent
+from fnrnn._arguments import documented
 from fnrnn._nnx.modes import Viewable
 from fnrnn._recurrent import Variables
 
 
+@documented
 class Recurrent(Viewable):
     """Runs any cell through `fnrnn.scan`, and is called like `fnrnn.GRU`.
 
     A cell is one of fnrnn's, or follows Flax's protocol: `cell(carry, x) -> (carry, y)` and
     `initialize_carry`. It keeps its own parameters. One that changes its variables, as dropout and
     batch statistics do, gives what `nnx.RNN` gives. If the change depends on the input, as that of
-    statistics does, the call cannot take `lengths`, `mask` or `resets`.
-
-    Args:
-        cell: The cell.
-        reverse_cell: A cell for the reverse direction, whose output follows `cell`'s on the last
-            axis. Their states must match in shape.
-        batch_first: Whether the batch is the first axis of the input and the output.
-        reverse: Whether a lone cell runs from the last step to the first.
-        checkpoint_every: Keep only every k-th state for the backward pass.
-        implementation: As in `fnrnn.scan`. That of one of fnrnn's cells is not read.
+    statistics does, the call cannot take `lengths`, `mask` or `resets`. The `implementation` of one
+    of fnrnn's cells is not read.
 
     >>> layer = fnrnn.Recurrent(nnx.OptimizedLSTMCell(3, 5, rngs=nnx.Rngs(0)))
     >>> output, (c, h) = layer(jnp.ones((7, 4, 3)), lengths=[7, 2, 0, 5])
@@ -78,8 +72,10 @@ class Recurrent(Viewable):
             reset_state: What a reset restarts from, given as `hx` is. None means the same too.
         """
         config, operands = _recurrent.prepare(self, input, hx, lengths, mask, resets, reset_state)
-        cells, variables = split(self)
-        output, state, changed = _recurrent.call(cells, config, variables, operands, input)
+        cells, variables = split_cells(_recurrent.cells_of(self))
+        output, state, changed = _recurrent.call_for(
+            self, cells, config, variables, operands, input
+        )
         if changed:
             nnx.update(_recurrent.cells_of(self), nnx.from_flat_state(changed))
         return output, state
@@ -105,7 +101,7 @@ class _Cells(NamedTuple):
         return cell.initialize_carry(shape, *[nnx.Rngs(0)] * takes_rngs)
 
 
-def split(layer: Recurrent) -> tuple[_Cells, Variables]:
-    """A layer's cells, and their variables."""
-    graphdef, state = nnx.split(_recurrent.cells_of(layer))
+def split_cells(cells: list[Any]) -> tuple[_Cells, Variables]:
+    """Cells without their variables, and those."""
+    graphdef, state = nnx.split(cells)
     return _Cells(graphdef), dict(nnx.to_flat_state(state))

@@ -1,11 +1,19 @@
 """The public functions and the checks of their arguments, and what the modules call of them."""
 
 from fnrnn._ops.arguments import check_checkpoint_every, check_precision, prepare
-from fnrnn._ops.cells import apply_cell, gru_cell, lstm_cell, rnn_relu_cell, rnn_tanh_cell
+from fnrnn._ops.cells import (
+    apply_cell,
+    gru_cell,
+    lstm_cell,
+    prepare_cell,
+    rnn_relu_cell,
+    rnn_tanh_cell,
+)
 from fnrnn._ops.gelu import check_approximate, gelu
 from fnrnn._ops.layers import CellClip, apply, gru, lstm, rnn_relu, rnn_tanh
 from fnrnn._ops.params import flatten_params, init_params, unflatten_params
 from fnrnn._ops.scan import scan
+from fnrnn._ops.watching import watched
 
 __all__ = [
     "CellClip",
@@ -22,10 +30,12 @@ __all__ = [
     "lstm",
     "lstm_cell",
     "prepare",
+    "prepare_cell",
     "rnn_relu",
     "rnn_relu_cell",
     "rnn_tanh",
     "rnn_tanh_cell",
     "scan",
     "unflatten_params",
+    "watched",
 ]

@@ -18,7 +18,13 @@ from fnrnn._ops.layers import CellClip
 
 
 @eager.checked_once
-def apply_cell(
+def apply_cell(mode: str, input: Any, hx: Any, params: Mapping[str, Any], **options: Any) -> Any:
+    """Check the arguments and take one step. The cell functions and modules all end here."""
+    state = _step(*prepare_cell(mode, input, hx, params, **options))
+    return state if len(state) > 1 else state[0]
+
+
+def prepare_cell(
     mode: str,
     input: Any,
     hx: Any,
@@ -27,8 +33,8 @@ def apply_cell(
     precision: PrecisionLike = None,
     implementation: str = "auto",
     cell_clip: CellClip = None,
-) -> Any:
-    """Check the arguments and take one step. The cell functions and modules all end here."""
+) -> tuple[stack.Config, Any, Any, dict[str, Any]]:
+    """Check every argument of a step. Give its config, input, state and parameters."""
     params = arguments.named_arrays(params)
     shapes = {kind: value.shape for kind, value in params.items()}
     layout = _layout.infer(shapes, mode, single_step=True)
@@ -52,8 +58,7 @@ def apply_cell(
         checkpoint_every=None,
         implementation=_checks.choice("implementation", implementation, IMPLEMENTATIONS),
     )
-    state = _step(config, x, tuple(parts.values()) or None, params)
-    return state if len(state) > 1 else state[0]
+    return config, x, tuple(parts.values()) or None, params
 
 
 def _apply_listed(mode: str, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any, **options: Any) -> Any:

@@ -15,6 +15,7 @@ from fnrnn._backends.loop import Loop
 from fnrnn._backends.scanning import Config, Operands, Traced
 from fnrnn._errors import ShapeError
 from fnrnn._ops.arguments import check_checkpoint_every, check_lengths
+from fnrnn._ops.watching import WATCHER
 
 State = TypeVar("State")
 
@@ -135,6 +136,8 @@ def prepare(
     if not callable(f):
         raise TypeError(f"f must be a function of (state, x), but got {_checks.describe(f)}.")
     implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
+    if WATCHER.get():  # Its callbacks are effects, which a kernel that was named would refuse.
+        implementation = "reference"
     flags = {
         n: _checks.flags(n, a) for n, a in (("mask", mask), ("resets", resets)) if a is not None
     }

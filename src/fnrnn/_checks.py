@@ -39,6 +39,11 @@ def array(name: str, value: Any) -> AnyArray:
         raise TypeError(problem) from error
 
 
+def is_float(value: Any) -> bool:
+    """Whether it is an array, or the type of one, that holds real floating-point numbers."""
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
+
+
 def narrowing_problem(values: np.ndarray, dtype: Any) -> str | None:
     """The rest of a sentence about `values`, if they are integers that `dtype` cannot hold."""
     if values.size == 0 or not all(jnp.issubdtype(t, jnp.integer) for t in (values.dtype, dtype)):

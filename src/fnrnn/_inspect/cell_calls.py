@@ -15,6 +15,7 @@ from fnrnn import _packing, _recurrent
 from fnrnn._backends import reference
 from fnrnn._backends.problem import Linear
 from fnrnn._cells import CELLS, Cell
+from fnrnn._checks import is_float
 from fnrnn._inspect.observed import Named, Observed
 from fnrnn._recurrent import Cells, Variables
 
@@ -249,7 +250,3 @@ def _one_step(tree: Any) -> Any:
     return jax.tree.map(
         lambda leaf: (leaf if hasattr(leaf, "dtype") else np.asarray(leaf))[None], tree
     )
-
-
-def is_float(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)

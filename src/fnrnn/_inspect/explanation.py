@@ -215,7 +215,9 @@ def _of_module(study: Study) -> Subject:
 
 
 def _with_stand_ins(arguments: Any) -> Any:
-    is_whole = lambda value: _packing.is_packed(value) or isinstance(value, nnx.Pytree)  # noqa: E731
+    def is_whole(value: Any) -> bool:
+        return _packing.is_packed(value) or isinstance(value, nnx.Pytree)
+
     return jax.tree.map(_stand_in, arguments, is_leaf=is_whole)
 
 

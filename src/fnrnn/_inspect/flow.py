@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from fnrnn import _checks
+from fnrnn._checks import is_float
 from fnrnn._inspect import plots
-from fnrnn._inspect.cell_calls import is_float
 from fnrnn._inspect.observed import Observed, pass_name, position
 from fnrnn._inspect.report import Page, Report
 from fnrnn._inspect.study import Study

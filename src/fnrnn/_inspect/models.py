@@ -8,7 +8,7 @@ import jax
 from flax import linen, nnx
 
 from fnrnn import _linen_recurrent, _nnx, _recurrent
-from fnrnn._inspect.cell_calls import is_float
+from fnrnn._checks import is_float
 from fnrnn._nnx.base import Weighted
 from fnrnn._nnx.recurrent import split_cells
 from fnrnn._ops.watching import WATCHER

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from fnrnn._checks import is_float
 from fnrnn._inspect import suspects, visits
-from fnrnn._inspect.cell_calls import is_float
 from fnrnn._inspect.finding import Finding
 from fnrnn._inspect.study import choose
 from fnrnn._inspect.visits import Loss, Run, Visit, check_loss, gathers_arguments

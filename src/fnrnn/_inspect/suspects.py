@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from fnrnn._backends.reference import Probes
+from fnrnn._checks import is_float
 from fnrnn._inspect.call import Call
-from fnrnn._inspect.cell_calls import CellCall, RecurrentCall, is_float
+from fnrnn._inspect.cell_calls import CellCall, RecurrentCall
 from fnrnn._inspect.finding import Finding
 from fnrnn._inspect.observed import Observed
 from fnrnn._ops.stack import Operands

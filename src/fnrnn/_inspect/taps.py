@@ -10,7 +10,7 @@ from jax import lax
 from jax.core import Tracer
 from jax.custom_batching import custom_vmap
 
-from fnrnn._inspect.cell_calls import is_float
+from fnrnn._checks import is_float
 
 # It is given one tree for each member of the `vmap`s around the sender.
 Receive = Callable[[list[Any]], None]
@@ -40,10 +40,12 @@ def send(receive: Receive, tree: Any, along: Any = ()) -> None:
             last[index] = np.array(array)
         return last[index]
 
+    def pick(array: Any, member: tuple[int, ...], is_mapped: tuple[bool, ...]) -> Any:
+        return array[tuple(np.compress(is_mapped, member))] if any(is_mapped) else array
+
     def mapped(sizes: tuple[int, ...], flags: list[tuple[bool, ...]]) -> Callable[..., Any]:
         def callback(*arrays: Any) -> None:
             pairs = list(zip((kept(*pair) for pair in enumerate(arrays)), flags, strict=True))
-            pick = lambda a, member, own: a[tuple(np.compress(own, member))] if any(own) else a  # noqa: E731
             receive([rebuild([pick(a, m, own) for a, own in pairs]) for m in np.ndindex(sizes)])
 
         # JAX's own rule would call back for each member in turn, as if they were steps.

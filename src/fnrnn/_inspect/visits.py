@@ -125,8 +125,9 @@ def _run_layer(given: Given, loss: Loss | None) -> Run:
     if loss is None:
         return Run([Visit("", [call])])
     # The loss stays outside `jit`, so that a new one does not compile the layer again.
-    scalar = lambda results: _scalar(loss(*call.result(*results)))  # noqa: E731
-    value, d_results = jax.value_and_grad(scalar, allow_int=True)(call.recorded[0])
+    value, d_results = jax.value_and_grad(
+        lambda results: _scalar(loss(*call.result(*results))), allow_int=True
+    )(call.recorded[0])
     return Run([Visit("", [call], [d_results])], None, value, {})
 
 
@@ -148,8 +149,8 @@ def _run_model(given: Given, at: str | None, loss: Loss | None) -> Run:
     def scalar(params: dict[str, Any], probe: Any) -> Any:
         watcher.probe = probe
         output = models.run(given.model, watcher, given.args, given.kwargs, params)
-        is_array = lambda leaf: isinstance(leaf, jax.Array)  # noqa: E731
-        return _scalar(loss(output)), list(filter(is_array, jax.tree.leaves(output)))
+        arrays = [leaf for leaf in jax.tree.leaves(output) if isinstance(leaf, jax.Array)]
+        return _scalar(loss(output)), arrays
 
     value, pull_back, output = jax.vjp(scalar, models.parameters(given.model), 0.0, has_aux=True)
     jax.effects_barrier()

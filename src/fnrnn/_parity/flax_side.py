@@ -13,6 +13,7 @@ from jax.core import Tracer
 
 from fnrnn import _checks
 from fnrnn._checkpoint.slots import Slots
+from fnrnn._checks import is_float
 from fnrnn._packing import PackedSequence, is_packed, pad_packed_sequence
 from fnrnn._parity.runs import (
     Arguments,
@@ -116,10 +117,6 @@ def float_arrays(value: Any, module: Any) -> list[Any]:
     first = getattr(module, "batch_first", False)
     arrays = (_padded(x, first) for x in arrays_in(value).values())
     return [x for x in arrays if is_float(x)]
-
-
-def is_float(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
 
 
 def _padded(value: Any, batch_first: bool = False) -> Any:

@@ -13,8 +13,8 @@ from fnrnn import _checks
 from fnrnn._checkpoint import wrappers
 from fnrnn._checkpoint.rules import SAME, Form
 from fnrnn._checkpoint.slots import Slot, Slots, attribute, joined, owner
+from fnrnn._checks import is_float
 from fnrnn._nnx.base import Weighted
-from fnrnn._parity.flax_side import is_float
 from fnrnn._parity.report import Row
 from fnrnn._parity.runs import Named, as_float64
 

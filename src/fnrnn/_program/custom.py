@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
+from fnrnn._checks import is_float
 from fnrnn._program import rowwise, shares
 from fnrnn._program.equations import Equation, UnsupportedError, Value
 from fnrnn._program.graph import Graph, View
@@ -143,9 +144,6 @@ def _like(graph: Graph, gradient: Tensor, rows: Rows, value: Value) -> View:
 
 def _trace_pullback(equation: Equation, taken: list[int]) -> Any:
     """A jaxpr from the inputs and the results' gradients to the gradients of those `taken`."""
-
-    def is_float(array: Any) -> bool:
-        return jnp.issubdtype(array.dtype, jnp.floating)
 
     def pullback(inputs: list[Array], d_results: list[Array]) -> list[Any]:
         def function(varied: dict[int, Array]) -> list[Array]:

@@ -14,6 +14,7 @@ from fnrnn._backends.native import library, passes
 from fnrnn._backends.native.code import NONE, Code, encode
 from fnrnn._backends.problem import Inputs, Layer, Linear, Outputs, Saved
 from fnrnn._cells.cell import Arrays
+from fnrnn._checks import is_float
 
 # In multiply-adds, about 30 ms on two cores. To change threads and back can take 0.2 ms.
 _LONG_CALL = 2_000_000_000
@@ -173,4 +174,4 @@ def _name(path: Any) -> str:
 
 
 def _widen(array: Array) -> Array:
-    return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array
+    return array.astype(jnp.float32) if is_float(array) else array

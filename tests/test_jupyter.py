@@ -5,6 +5,7 @@ from importlib import metadata
 
 import pytest
 from flax import nnx
+from IPython.core.completer import provisionalcompleter
 from IPython.core.interactiveshell import InteractiveShell
 
 import fnrnn
@@ -39,10 +40,14 @@ def test_a_layer_and_a_subclass_keep_their_own_signatures():
     assert list(inspect.signature(Mine(2)).parameters)[:2] == ["input", "hx"]
 
 
-@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
-def test_linen_offers_only_its_modules(shell):
-    offered = shell.complete("fnrnn.linen.")[1]
-    assert sorted(text.rpartition(".")[2] for text in offered) == sorted(fnrnn.linen.__all__)
+@pytest.mark.parametrize("use_jedi", [True, False])
+def test_linen_offers_only_its_modules(shell, use_jedi):
+    shell.Completer.use_jedi, typed = use_jedi, "fnrnn.linen."
+    with provisionalcompleter():
+        offered = {
+            c.text.rpartition(".")[2] for c in shell.Completer.completions(typed, len(typed))
+        }
+    assert offered == set(fnrnn.linen.__all__)
 
 
 def test_version():

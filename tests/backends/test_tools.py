@@ -90,7 +90,8 @@ def test_a_short_call_stays_on_the_callers_thread():
 
 def test_ctrl_c_interrupts_the_wait_for_a_call_that_takes_minutes():
     script = """
-import os, jax, numpy as np, fnrnn
+import os, signal, jax, numpy as np, fnrnn
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 params = fnrnn.init_params(jax.random.key(0), "lstm", 1, 2048)
 run = jax.jit(lambda x, p: fnrnn.lstm(x, None, p, checkpoint_every=100)[1][0])
 try:

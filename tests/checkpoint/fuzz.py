@@ -80,7 +80,9 @@ def other_formats(folder):
     node = recurrent("LSTM", [*"XWRB", "", "H", "", "P"], **attributes)
     constants = draw_weights("LSTM") | {"P": np.ones((1, 39), "f"), "H": np.ones((1, 1, 13), "f")}
     made = {name: (folder / name).read_bytes() for name in ("h5", "keras", "model.safetensors")}
-    return made | {"variant.onnx": model_of([node], constants).SerializeToString()}
+    model = model_of([node], constants)
+    del model.opset_import[1:]  # Without an unused last field, the file would still be whole.
+    return made | {"variant.onnx": model.SerializeToString()}
 
 
 def legacy(value):

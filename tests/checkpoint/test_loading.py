@@ -84,7 +84,9 @@ def test_files_load_without_torch_and_onnx_says_what_to_install(tmp_path):
         results = {}
         for path in pathlib.Path(sys.argv[1]).iterdir():
             try:
-                results[path.name] = fnrnn.load(path, fnrnn.list_layers(path)[0].name).hidden_size
+                info = fnrnn.list_layers(path)[0]
+                fnrnn.load(path, info.name)
+                results[path.name] = info.hidden_size
             except ImportError as error:
                 results[path.name] = str(error)
         print(json.dumps(results))

@@ -3,6 +3,7 @@ project(fnrnn LANGUAGES NONE)
 
 option(FNRNN_WERROR "Treat the compiler's warnings as errors" OFF)
 option(FNRNN_DRIVER "Build the tests' driver, which needs no XLA, in place of the library" OFF)
+option(FNRNN_LANES16 "Give the driver a variant of 16 lanes that any processor runs" ON)
 option(FNRNN_BASELINE_ONLY "Build only the instruction set that every processor runs" OFF)
 
 # Without a compiler the package still installs, and tells its user how to get the kernel.
@@ -51,6 +52,10 @@ function(add_variant name lanes)
   add_library(${name} OBJECT ${csrc}/variant.cc)
   target_compile_definitions(${name} PRIVATE FNRNN_ISA=${name} FNRNN_LANES=${lanes})
   target_compile_options(${name} PRIVATE ${ARGN})
+  if(FNRNN_DRIVER)
+    # UBSan's checks of pointers make this file five times as slow to build. ASan checks its accesses.
+    target_compile_options(${name} PRIVATE -fno-sanitize=null,alignment,object-size,vptr,pointer-overflow)
+  endif()
   target_link_libraries(kernel PRIVATE ${name})
 endfunction()
 
@@ -76,7 +81,7 @@ if(FNRNN_X86)
   add_variant(avx512 16 -mavx512f -mavx512dq -mfma)
   target_compile_definitions(kernel PRIVATE FNRNN_X86_VARIANTS)
 endif()
-if(FNRNN_DRIVER)
+if(FNRNN_DRIVER AND FNRNN_LANES16)
   # AVX-512's tiles and panels without its instructions, so that any machine can test their logic.
   add_variant(lanes16 16)
   target_compile_definitions(kernel PRIVATE FNRNN_LANES16)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnrnn._backends.native import ffi
+from fnrnn._backends.native import ffi, library
 
 ROOT = Path(__file__).parents[3]
 TYPES = [
@@ -38,8 +38,11 @@ def build(name, flags, *options):
 
 
 def build_sanitized():
-    """Under AddressSanitizer."""
-    return build("sanitized", "-Og -fsanitize=address -fno-sanitize-address-use-after-scope")
+    """Under AddressSanitizer, with one variant of 16 lanes."""
+    flags = "-Og -fsanitize=address -fno-sanitize-address-use-after-scope"
+    return build(
+        "sanitized", flags, f"-DFNRNN_LANES16={'avx512' not in library.load().instruction_sets}"
+    )
 
 
 class Driver:

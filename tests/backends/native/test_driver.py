@@ -1,4 +1,4 @@
-"""The kernel under AddressSanitizer, in every variant, the 16-lane one included.
+"""The kernel under AddressSanitizer, in every variant, and one of 16 lanes among them.
 
 Set FNRNN_DRIVER to the command of another build of driver.cc to test that instead, such as a
 cross-compiled one under an emulator.
@@ -53,7 +53,8 @@ def run_in_driver(command, monkeypatch):
     monkeypatch.setenv("FNRNN_NUM_THREADS", "3")
     with drivers.serving(command) as driver:
         yield run
-    assert driver.instruction_set == "lanes16"
+    assert driver.instruction_set == driver.instruction_sets[-1]
+    assert {"avx512", "lanes16"} & set(driver.instruction_sets)
     assert driver.helpers
 
 

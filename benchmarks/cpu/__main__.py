@@ -10,7 +10,17 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.cpu import activation, ensembles, features, layers, models, report, scan, steps
+from benchmarks.cpu import (
+    activation,
+    ensembles,
+    features,
+    layers,
+    models,
+    page,
+    report,
+    scan,
+    steps,
+)
 from benchmarks.cpu.results import Record
 from fnrnn._backends.native import kernel_info
 
@@ -26,7 +36,6 @@ SUITES = {
     "models": models.models,
 }
 PACKAGES = ("jax", "flax", "equinox", "torch", "onnxruntime")
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def main() -> None:
@@ -35,7 +44,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="the least turns for each contender")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
     parser.add_argument(
-        "--docs", action="store_true", help="also rewrite these suites' tables in the docs"
+        "--docs", action="store_true", help="also put these suites' figures in the docs"
     )
     args = parser.parse_args()
     if args.rounds < 1:
@@ -50,15 +59,9 @@ def main() -> None:
     tables = report.tables(run)
     (args.out / "tables.md").write_text("\n\n".join(f"## {k}\n\n{v}" for k, v in tables.items()))
     if "main" in run["suites"]:
-        report.chart(run, (DOCS if args.docs else args.out) / "speed.png")
+        report.chart(run, (page.DOCS if args.docs else args.out) / "speed.png")
     if args.docs:
-        page = DOCS / "performance.md"
-        marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.S)
-
-        def rewritten(m: re.Match[str]) -> str:
-            return f"{m[1]}{tables[m[2]]}\n{m[3]}" if m[2] in tables else m[0]
-
-        page.write_text(marked.sub(rewritten, page.read_text()))
+        page.update(run)
     print(f"Results are in {args.out}.")
 
 

@@ -1,4 +1,4 @@
-"""Turning results into the tables of docs/performance.md and the README's chart."""
+"""Turning results into whole tables, with the targets, and into the README's chart."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,8 +17,8 @@ def line(record: Record) -> str:
         verdict = "met" if record["met"] else "MISSED"
         return f"{record['target']}: {record['value']:.2f} ({record['bound']}, {verdict})"
     if "way" in record:
-        return f"{record['way']}: {_ms(record['ms'])} ms"
-    times = ", ".join(f"{name} {_ms(entry['ms'])}" for name, entry in record["times"].items())
+        return f"{record['way']}: {ms(record['ms'])} ms"
+    times = ", ".join(f"{name} {ms(entry['ms'])}" for name, entry in record["times"].items())
     return f"{record['case']} {record['task']}: {record['speedup']:.2f}× ({times} ms)"
 
 
@@ -35,10 +35,10 @@ def tables(run: Record) -> dict[str, str]:
             made["costs"] = _costs([record for record in races if record["task"] == "training"])
         elif races:
             parts.append(_by_cell(races) if name == "scan" else _races(races, peak))
-        if ways := [[r["way"], _ms(r["ms"])] for r in records if "way" in r]:
-            made["streams"] = _table(["Call", "Time"], ways)
+        if ways := [[r["way"], ms(r["ms"])] for r in records if "way" in r]:
+            made["streams"] = table(["Call", "Time"], ways)
         if targets := [_target(record) for record in records if "target" in record]:
-            parts.append(_table(["Target", "Bound", "Measured", "Met"], targets))
+            parts.append(table(["Target", "Bound", "Measured", "Met"], targets))
         made[name] = "\n\n".join(parts)
     return made
 
@@ -54,12 +54,12 @@ def _races(records: Sequence[Record], peak: float) -> str:
     has_flops = any("gflops" in record for record in records)
 
     def row(record: Record) -> list[str]:
-        times = [_ms(record["times"][n]["ms"]) if n in record["times"] else "" for n in libraries]
+        times = [ms(record["times"][n]["ms"]) if n in record["times"] else "" for n in libraries]
         name = record["case"] if one_task else f"{record['case']}: {record['task']}"
         share = f"{record['gflops'] / peak:.0%}" if "gflops" in record else ""
         return [name, *times, f"**{record['speedup']:.2f}×**", *[share] * has_flops]
 
-    return _table(["Case", *libraries, "Speed-up", *["Of peak"] * has_flops], map(row, records))
+    return table(["Case", *libraries, "Speed-up", *["Of peak"] * has_flops], map(row, records))
 
 
 def _by_cell(records: Sequence[Record]) -> str:
@@ -79,7 +79,7 @@ def _by_cell(records: Sequence[Record]) -> str:
         return [f"`{name}`", *speeds, *(f"{cost:.2f}" for cost in costs)]
 
     header = ["Cell", "Training (worst)", "Inference (worst)", "Memory", "Compile time"]
-    return _table(header, (row(*pair) for pair in cells.items()))
+    return table(header, (row(*pair) for pair in cells.items()))
 
 
 def _costs(records: Sequence[Record]) -> str:
@@ -92,15 +92,15 @@ def _costs(records: Sequence[Record]) -> str:
         return [record["case"], seconds, megabytes]
 
     order = " / ".join(libraries)
-    return _table(["Case", f"Compile, s: {order}", f"Temporaries, MB: {order}"], map(row, records))
+    return table(["Case", f"Compile, s: {order}", f"Temporaries, MB: {order}"], map(row, records))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _ms(value: float) -> str:
+def ms(value: float) -> str:
     return np.format_float_positional(value, 3, fractional=False, trim="-")
 
 

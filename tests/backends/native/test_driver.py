@@ -26,6 +26,8 @@ CASES = [
     Case("rnn_tanh", 3, 131, 5, 3, batch_first=True, lengths=True),
     Case("gru", 5, 3, 7, 37, **FEATURES),
     Case("gru", 2, 2, 301, 133),
+    Case("lstm", 1, 1, 261, 263),  # One row, with long runs of weights.
+    Case("gru", 1, 37, 45, 67),  # One step, whose backward pass packs no weights.
     Case("gru", 9, 17, 270, 259),
     Case("lstm", 5, 9, 301, 401),  # Few rows for its weights.
     Case("lstm", 23, 13, 33, 65, lengths=True),

@@ -62,8 +62,13 @@ class Linear {
     constexpr Index kMostDirectRows = 2 * Weight<float>::kRowsAtOnce;
     const Index most = has_units_last_ ? kMostDirectRows : packed_.depth / kDepthPerDirectRow;
     if (p.positions() <= most) return kDirect;
-    // A packed copy would be twice as large as a half type.
+    // One step of one group does not pay for packing, while the strides stay near the L2 cache.
+    constexpr Index kMostStridedFloats = 192 << 10;
     const bool is_half = type_ != Type::kFloat32;
+    const bool is_used_once = p.steps == 1 && p.rows() <= kMaxGroupRows;
+    const bool is_near = packed_.floats() <= kMostStridedFloats;
+    if (has_units_last_ && !is_half && is_used_once && is_near) return kDirect;
+    // A packed copy would be twice as large as a half type.
     if (!is_hoisted && is_half && !has_units_last_ && plan.waits_for_weights) return kDirect;
     return is_hoisted && plan.has_few_rows && !p.backward ? kStreamed : kPacked;
   }

@@ -57,12 +57,27 @@ struct Weight : Columns {
   __attribute__((noinline)) void multiply(InRows x, Index rows, Range panels,
                                           const Destination& c) const {
     const Tiling tiling(rows, ceil_div(rows, kRowsAtOnce));
-    for (Index v = 2 * panels.begin; v < 2 * panels.end; v += has_units_last ? 4 : 1) {
-      const Range vectors{v, std::min(v + 4, 2 * panels.end)};
+    const auto for_each_tile = [&](const auto& visit) FNRNN_LAMBDA {
       for (Index t = 0, row = 0; t < tiling.count; row += tiling.rows(t++)) {
         const Destination own{c.rows + row, c.add, c.bias};
-        with_rows<kRowsAtOnce>(tiling.rows(t), [&](auto count) FNRNN_LAMBDA {
-          has_units_last ? combine<count>(x + row, vectors, own) : dot<count>(x + row, v, own);
+        with_rows<kRowsAtOnce>(tiling.rows(t),
+                               [&](auto count) FNRNN_LAMBDA { visit(count, x + row, own); });
+      }
+    };
+    const Index first = 2 * panels.begin, end = 2 * panels.end;
+    for (Index v = first; has_units_last && v < end; v += 4) {
+      for_each_tile([&](auto count, InRows from, const Destination& to)
+                        FNRNN_LAMBDA { combine<count>(from, {v, std::min(v + 4, end)}, to); });
+    }
+    // One row's four sums would wait for the FMA's latency, so it takes eight. But the hardware
+    // does not prefetch for eight short runs that lie side by side.
+    const bool takes_eight = rows == 1 && depth >= 16 * kLanes;
+    // A gate at a time, which is the order that the weight lies in.
+    for (Index gate = 0; !has_units_last && gate < gates; ++gate) {
+      for (Index v = first + gate; v < end; v += gates) {
+        for_each_tile([&](auto count, InRows from, const Destination& to) FNRNN_LAMBDA {
+          takes_eight ? dot<1, std::min<Index>(8, kLanes)>(from, v, to)
+                      : dot<count, 4>(from, v, to);
         });
       }
     }
@@ -103,36 +118,36 @@ struct Weight : Columns {
     }
   }
 
-  // Vector `v` of the result, four units at a time, from a weight that has its units first.
-  template <int kRows>
+  // Vector `v` of the result, kUnits at a time, from a weight that has its units first.
+  template <int kRows, int kUnits>
   __attribute__((noinline)) void dot(InRows x, Index v, const Destination& c) const {
     const Range own = outputs(v);
     if (!own.size()) return;
     const Index whole = depth / kLanes * kLanes;
     const T *next = data + own.begin * depth, *last = data + (own.end - 1) * depth;
-    Vec quads[kRows][kLanes / 4];
-    for (int quad = 0; quad < kLanes / 4; ++quad) {
-      const T* w[4];
-      FNRNN_UNROLL for (int j = 0; j < 4; ++j) w[j] = next,
-                                               next = next == last ? last : next + depth;
-      Vec sums[kRows][4] = {};
+    Vec parts[kRows][kLanes / kUnits];
+    for (int part = 0; part < kLanes / kUnits; ++part) {
+      const T* w[kUnits];
+      FNRNN_UNROLL for (int j = 0; j < kUnits; ++j) w[j] = next,
+                                                    next = next == last ? last : next + depth;
+      Vec sums[kRows][kUnits] = {};
       const auto accumulate = [&](Index k, Index lanes) FNRNN_LAMBDA {
-        Vec weights[4];
-        FNRNN_UNROLL for (int j = 0; j < 4; ++j) weights[j] = load(w[j] + k, lanes);
-        FNRNN_UNROLL for (int i = 0; i < kRows; ++i) {
-          const Vec input = load(x[i] + k, lanes);
-          FNRNN_UNROLL for (int j = 0; j < 4; ++j) sums[i][j] += input * weights[j];
+        Vec inputs[kRows];
+        FNRNN_UNROLL for (int i = 0; i < kRows; ++i) inputs[i] = load(x[i] + k, lanes);
+        FNRNN_UNROLL for (int j = 0; j < kUnits; ++j) {
+          const Vec weights = load(w[j] + k, lanes);
+          FNRNN_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += inputs[i] * weights;
         }
       };
       // First, since it may call a function, and the sums would then live in memory.
       if (whole < depth) accumulate(whole, depth - whole);
       for (Index k = 0; k < whole; k += kLanes) accumulate(k, kLanes);
-      FNRNN_UNROLL for (int i = 0; i < kRows; ++i) quads[i][quad] = sum_each<1, 4>(sums[i]);
+      FNRNN_UNROLL for (int i = 0; i < kRows; ++i) parts[i][part] = sum_each<1, kUnits>(sums[i]);
     }
     const Vec bias = c.bias ? load(c.bias + v * kLanes) : Vec{};
     for (int i = 0; i < kRows; ++i) {
       float* to = c.rows[i] + v * kLanes;
-      const Vec total = sum_each<4, kLanes / 4>(quads[i]) + bias;
+      const Vec total = sum_each<kUnits, kLanes / kUnits>(parts[i]) + bias;
       store(to, c.add ? total + load(to, own.size()) : total, own.size());
     }
   }

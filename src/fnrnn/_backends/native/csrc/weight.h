@@ -57,28 +57,22 @@ struct Weight : Columns {
   __attribute__((noinline)) void multiply(InRows x, Index rows, Range panels,
                                           const Destination& c) const {
     const Tiling tiling(rows, ceil_div(rows, kRowsAtOnce));
-    const auto for_each_tile = [&](const auto& visit) FNRNN_LAMBDA {
-      for (Index t = 0, row = 0; t < tiling.count; row += tiling.rows(t++)) {
-        const Destination own{c.rows + row, c.add, c.bias};
-        with_rows<kRowsAtOnce>(tiling.rows(t),
-                               [&](auto count) FNRNN_LAMBDA { visit(count, x + row, own); });
-      }
-    };
-    const Index first = 2 * panels.begin, end = 2 * panels.end;
-    for (Index v = first; has_units_last && v < end; v += 4) {
-      for_each_tile([&](auto count, InRows from, const Destination& to)
-                        FNRNN_LAMBDA { combine<count>(from, {v, std::min(v + 4, end)}, to); });
-    }
     // One row's four sums would wait for the FMA's latency, so it takes eight. But the hardware
     // does not prefetch for eight short runs that lie side by side.
     const bool takes_eight = rows == 1 && depth >= 16 * kLanes;
-    // A gate at a time, which is the order that the weight lies in.
-    for (Index gate = 0; !has_units_last && gate < gates; ++gate) {
-      for (Index v = first + gate; v < end; v += gates) {
-        for_each_tile([&](auto count, InRows from, const Destination& to) FNRNN_LAMBDA {
-          takes_eight ? dot<1, std::min<Index>(8, kLanes)>(from, v, to)
-                      : dot<count, 4>(from, v, to);
-        });
+    // With units first, each pass takes one gate, which is the order that the weight lies in.
+    const Index passes = has_units_last ? 1 : gates, stride = has_units_last ? 4 : gates;
+    for (Index pass = 0; pass < passes; ++pass) {
+      for (Index v = 2 * panels.begin + pass; v < 2 * panels.end; v += stride) {
+        const Range vectors{v, std::min(v + 4, 2 * panels.end)};
+        for (Index t = 0, row = 0; t < tiling.count; row += tiling.rows(t++)) {
+          const Destination own{c.rows + row, c.add, c.bias};
+          with_rows<kRowsAtOnce>(tiling.rows(t), [&](auto count) FNRNN_LAMBDA {
+            if (has_units_last) return combine<count>(x + row, vectors, own);
+            if (takes_eight) return dot<1, std::min<Index>(8, kLanes)>(x + row, v, own);
+            dot<count, 4>(x + row, v, own);
+          });
+        }
       }
     }
   }

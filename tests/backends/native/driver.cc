@@ -122,6 +122,11 @@ void serve(const std::string& instruction_set) {
 
 }  // namespace
 
+// UBSan probes memory through a pipe, and ThreadSanitizer takes two threads' probes for a race.
+extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
+  return "race:__sanitizer::IsAccessibleMemoryRange";
+}
+
 int main() {
   for (const char* name : instruction_sets()) std::cout << name << ' ';
   std::cout << std::endl;

@@ -1,4 +1,4 @@
-"""Pickles and Orbax checkpoints that a release wrote still open, and give what they gave."""
+"""The pickles, checkpoints and files that a release wrote still open, and give what they gave."""
 
 import pickle
 import shutil
@@ -8,16 +8,21 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import safetensors
 from flax import nnx
 
 import fnrnn
-from tests.released.record import X, call, checkpointed
+from tests.released.record import CHECKPOINTS, Model, X, call, randomised
 from tests.tolerance import assert_close
 
 MODULES = ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell", "GELU"]
 
 
-@pytest.fixture(params=["73634d1"])
+RELEASES = ["73634d1", "d65da2b"]
+since_recurrent = pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+
+
+@pytest.fixture(params=RELEASES)
 def release(request):
     return Path(__file__).with_name(request.param)
 
@@ -38,6 +43,28 @@ def assert_as_recorded(release, name, results):
 )
 def test_modules(release, name):
     assert_as_recorded(release, name, call(name, load(release, name)))
+
+
+@since_recurrent
+@pytest.mark.parametrize("name", ["Recurrent", "Recurrent.graphdef", "linen.Recurrent", "variant"])
+def test_layers_of_any_cell(release, name):
+    assert_as_recorded(release, name, call(name, load(release, name)))
+
+
+@since_recurrent
+def test_a_saved_variant(release):
+    assert_as_recorded(release, "variant", fnrnn.load(release / "variant.safetensors")(X))
+
+
+@since_recurrent
+def test_a_whole_model_in_format_version_2(release):
+    path = release / "model.safetensors"
+    with safetensors.safe_open(path, "np") as opened:
+        assert opened.metadata()["fnrnn.format_version"] == "2"
+    model = randomised(Model(fnrnn.load(path, "variant"), nnx.Rngs(0)), seed=0)
+    fnrnn.load_into(model, path)
+    assert_as_recorded(release, "model", model(X))
+    assert_as_recorded(release, "model.lstm", fnrnn.load(path, "lstm")(np.tile(X, 2)[..., :4]))
 
 
 def test_an_old_module_has_the_structure_of_a_new_one(release):
@@ -69,11 +96,16 @@ def test_values(release):
     assert "Parity fails" in report._repr_html_()
 
 
-def test_orbax(release, tmp_path):
-    shutil.unpack_archive(release / "orbax.zip", tmp_path)
-    module, linen = checkpointed(seed=0)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [*((release, "orbax") for release in RELEASES), ("d65da2b", "orbax_cells")],
+    indirect=["release"],
+)
+def test_orbax(release, name, tmp_path):
+    shutil.unpack_archive(release / f"{name}.zip", tmp_path)
+    module, linen = CHECKPOINTS[name](seed=0)
     target = {"nnx": nnx.state(module), "linen": linen.init(jax.random.key(0), X)}
     with ocp.StandardCheckpointer() as checkpointer:
         restored = checkpointer.restore(tmp_path, target)
     nnx.update(module, restored["nnx"])
-    assert_as_recorded(release, "orbax", (module(X), linen.apply(restored["linen"], X)))
+    assert_as_recorded(release, name, (module(X), linen.apply(restored["linen"], X)))

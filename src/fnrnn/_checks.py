@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+
+from fnrnn._undocumented import Tracer
 
 AnyArray = jax.Array | np.ndarray
 

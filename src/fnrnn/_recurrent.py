@@ -1,6 +1,6 @@
 """What the NNX and the Linen `Recurrent` do alike: check a call, and scan each direction's cell."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +12,10 @@ from fnrnn import _backends, _checks, _ops, _packing
 from fnrnn._backends import IMPLEMENTATIONS
 from fnrnn._errors import ShapeError
 from fnrnn._ops import arguments
-from fnrnn._program.equations import CALLS, CHECKPOINTS, Value, Varies, compute, flatten
+from fnrnn._program.equations import Value, Varies, compute, flatten
+from fnrnn._program.fingerprint import fingerprint
+from fnrnn._program.primitives import CALLS, CHECKPOINTS
+from fnrnn._undocumented import Tracer
 
 # The cells' arrays, under their paths.
 Variables = dict[Any, Any]
@@ -65,7 +68,9 @@ def is_ours(cell: Any) -> bool:
 
 def is_overridden(cell: Any) -> bool:
     """Whether a subclass of one of our cells has a call of its own."""
-    return not type(cell).__call__.__module__.startswith("fnrnn.")
+    # By the class that defines it, since `functools.wraps` copies a function's `__module__`.
+    owner = next(cls for cls in type(cell).__mro__ if "__call__" in vars(cls))
+    return not owner.__module__.startswith("fnrnn.")
 
 
 def check(layer: Any, module: type, kind: str) -> None:
@@ -120,25 +125,60 @@ def call_for(
     return _ops.watched(layer, call, arguments | {"input": input})
 
 
-def compiled(function: Callable[..., Any], cells: Cells) -> Callable[..., Any]:
-    """A function of `(cells, config, ...)`, compiled once for eager calls."""
+def compiled(
+    function: Callable[..., Any],
+    cells: Cells,
+    config: Config,
+    variables: Variables,
+    operands: Operands,
+    differentiates: bool = False,
+) -> Callable[..., Any]:
+    """`function(cells, config, ...)`, compiled once for eager calls in which the cells do the same.
+
+    A cell may read a global or a plain object, so only a new trace of its step shows what it does.
+    """
     try:
         hash(cells)
     except TypeError:  # A cell holds an array, or a list, that is not among its variables.
-        return function
-    return _jitted(function)
+        return partial(function, cells, config)
+
+    def first_steps(variables: Variables, input: Array) -> list[Any]:
+        x, results = lax.index_in_dim(input, 0, config.time_axis, keepdims=False), []
+        for direction in range(len(config.reverse)):
+            results.append(cells.apply(direction, partial(_first_step, cells), variables, x))
+        return results
+
+    is_traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((variables, operands)))
+    jaxpr, results = jax.make_jaxpr(first_steps, return_shape=True)(variables, operands.x)
+    if (
+        computation := fingerprint(jaxpr, may_be_differentiated=differentiates or is_traced)
+    ) is None:
+        return partial(function, cells, config)
+    return partial(_jitted(function), (computation, jax.tree.structure(results)), cells, config)
 
 
 @cache
 def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(function, static_argnums=(0, 1))
+    def keyed(_: Hashable, *arguments: Any) -> Any:
+        return function(*arguments)
+
+    keyed.__name__ = function.__name__
+    return jax.jit(keyed, static_argnums=(0, 1, 2))
+
+
+def _first_step(cells: Cells, cell: Any, x: Array) -> Any:
+    """A cell's first state and step. Those of fnrnn's own cells follow from their attributes."""
+    if is_ours(cell) and not is_overridden(cell):
+        return None
+    state = start(cells, cell, x).state
+    return state, step(cell, state, x)
 
 
 def call(
     cells: Cells, config: Config, variables: Variables, operands: Operands, input: Any
 ) -> tuple[Any, Any, Variables]:
     """`run`, with the output packed if `input` is."""
-    output, state, changed = compiled(run, cells)(cells, config, variables, operands)
+    output, state, changed = compiled(run, cells, config, variables, operands)(variables, operands)
     if _packing.is_packed(input):
         output = jax.tree.map(lambda y: _packing.pack_like(y, input), output)
     return output, state, changed

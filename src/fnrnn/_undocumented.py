@@ -1,28 +1,41 @@
-"""Everything that fnrnn uses of JAX beyond its documentation.
+"""Everything that fnrnn uses of JAX beyond its main documentation.
 
-CI runs this on the oldest and the newest JAX. If a later one lacks a name that is listed here, the
-kernels decline, and `xla` runs.
+No other module imports from `jax.core`, `jax.extend`, `jax.interpreters` or `jax._src`, and this
+one looks each name up only when it is used. If a later JAX lacks a name in `NEEDED`, fnrnn still
+imports: the kernels decline, `xla` runs the layers, and `lax.scan` runs a user's step. CI runs this
+on the oldest and the newest JAX.
 """
 
 import dataclasses
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.extend import source_info_util
-from jax.extend.core import primitives
+from jax.core import Tracer as Tracer  # Flax cannot be imported without it either.
 from jax.sharding import AbstractMesh, NamedSharding
 
 # Each is a name, or a name and one of its attributes or fields.
 NEEDED = (
-    "jax.core:ShapedArray.update",
+    "jax._src.checkify:checkify_jaxpr",
+    "jax._src.checkify:error_checks",
     "jax.core:ShapedArray.manual_axis_type",
+    "jax.core:ShapedArray.to_tangent_aval",
+    "jax.core:ShapedArray.update",
+    "jax.core:eval_jaxpr",
+    "jax.experimental.checkify:float_checks",
     "jax.experimental.custom_partitioning:custom_partitioning.def_partition",
-    "jax.interpreters.ad:Zero",
+    "jax.extend.core.primitives:convert_element_type_p",
+    "jax.extend.core:JaxprEqn.replace",
     "jax.extend.core:Primitive.get_bind_params",
+    "jax.extend.core:mapped_aval",
+    "jax.extend.source_info_util:current_name_stack",
+    "jax.extend.source_info_util:register_exclusion",
+    "jax.extend.source_info_util:summarize",
+    "jax.extend.source_info_util:user_context",
+    "jax.interpreters.ad:Zero",
     "jax.interpreters.ad:is_undefined_primal",
     "jax.interpreters.ad:primitive_jvps",
     "jax.interpreters.ad:primitive_transposes",
@@ -37,6 +50,7 @@ NEEDED = (
     "jax.interpreters.mlir:ShardingContext.num_devices",
     "jax.interpreters.mlir:lower_fun",
     "jax.interpreters.mlir:register_lowering",
+    "jax.interpreters.partial_eval:dce_rules",
 )
 
 
@@ -77,67 +91,186 @@ def _exists(name: str) -> bool:
     return not member or hasattr(owner, member) or any(field.name == member for field in fields)
 
 
-def define_rules(
-    primitive: Any,
-    platforms: Sequence[str],
-    lower: Callable[..., Callable[..., Any]],
-    batch: Callable[..., Any],
-    jvp: Callable[..., Any],
-    transpose: Callable[..., Any],
-) -> None:
-    """Register a primitive's rules. Each also receives the primitive's parameters.
+def _get(name: str) -> Any:
+    """One of `NEEDED`, or the module that holds one."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        raise RuntimeError(
+            f"This needs {name.replace(':', '.')}, which JAX {jax.__version__} lacks. "
+            "Upgrade fnrnn."
+        ) from None
 
-    Args:
-        primitive: It has several results.
-        platforms: Those that `lower` tells apart.
+
+class Rules(NamedTuple):
+    """A primitive's rules. Each also receives the primitive's parameters, as keywords.
+
+    Attributes:
+        types: From the operands' types to the results'.
+        run: From the operands to the results, outside any trace.
         lower: Given a `Site`, returns the function to lower in the primitive's place.
         batch: Takes the size of the mapped axis, the arrays, and where each has that axis.
-        jvp: Takes the primals and their tangents, with None for a tangent that is zero.
-        transpose: Takes the results' gradients, with None for zero, and the operands, with None
-            for those that it is linear in. It returns a gradient or None for each operand.
+        jvp: From the primals and their tangents to the results and theirs. None is zero.
+        transpose: Takes the results' gradients, with None for zero, and the operands, with the
+            type of each that it is linear in as a `Linear`. It returns a gradient or None for each.
+        prune: Takes a flag for each result that is used. It returns None to stay as it is, or new
+            parameters with a flag for each operand and for each result that remains.
+        checked: From the operands, computes what `checkify` is to look at.
+    """
+
+    types: Callable[..., Any]
+    run: Callable[..., Any]
+    lower: Callable[..., Callable[..., Any]]
+    batch: Callable[..., Any]
+    jvp: Callable[..., Any]
+    transpose: Callable[..., Any]
+    prune: Callable[..., Any]
+    checked: Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    """In place of an operand that a function is being transposed in."""
+
+    aval: Any
+
+
+def define_primitive(name: str, platforms: Sequence[str], rules: Rules) -> Any:
+    """A primitive with several results, or None on a JAX that lacks something.
+
+    `platforms` are those that its lowering tells apart.
     """
     if missing():
-        return
-    from jax.interpreters import ad, batching, mlir
-
-    def lowering(platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
-        devices = ctx.module_context.axis_context
-        is_divided = isinstance(devices, mlir.ShardingContext) and devices.num_devices > 1
-        site = Site(
-            platform,
-            ctx.avals_in,
-            ctx.avals_out,
-            ctx.module_context.lowering_parameters.for_export,
-            is_divided,
-            has_devices=is_divided and devices.device_assignment is not None,
-        )
-        return mlir.lower_fun(lower(site, **params))(ctx, *values)
-
-    def tangents_or_none(primals: Any, tangents: Any, **params: Any) -> Any:
-        zero = [isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 for t in tangents]
-        return jvp(
-            primals, [None if z else t for z, t in zip(zero, tangents, strict=True)], **params
-        )
-
-    def gradients_or_none(gradients: Any, *operands: Any, **params: Any) -> Any:
-        known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
-        gradients = [None if isinstance(g, ad.Zero) else g for g in gradients]
-        return transpose(gradients, known, **params)
-
+        return None
+    primitive = _get("jax.extend.core:Primitive")(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(rules.types)
+    primitive.def_impl(rules.run)
     for platform in (None, *platforms):
-        mlir.register_lowering(primitive, partial(lowering, platform), platform=platform)
-    batching.fancy_primitive_batchers[primitive] = lambda axis, *a, **p: batch(axis.size, *a, **p)
-    ad.primitive_jvps[primitive] = tangents_or_none
-    ad.primitive_transposes[primitive] = gradients_or_none
+        lowering = partial(_lowering, rules, platform)
+        _get("jax.interpreters.mlir:register_lowering")(primitive, lowering, platform=platform)
+    for table, adapter in {
+        "jax.interpreters.batching:fancy_primitive_batchers": _batch,
+        "jax.interpreters.ad:primitive_jvps": _jvp,
+        "jax.interpreters.ad:primitive_transposes": _transpose,
+        "jax.interpreters.partial_eval:dce_rules": _prune,
+    }.items():
+        _get(table)[primitive] = partial(adapter, rules)
+    _get("jax._src.checkify:error_checks")[primitive] = partial(_checkify, rules, primitive)
+    return primitive
+
+
+def _lowering(rules: Rules, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
+    mlir, devices = _get("jax.interpreters.mlir"), ctx.module_context.axis_context
+    is_divided = isinstance(devices, mlir.ShardingContext) and devices.num_devices > 1
+    site = Site(
+        platform,
+        ctx.avals_in,
+        ctx.avals_out,
+        ctx.module_context.lowering_parameters.for_export,
+        is_divided,
+        has_devices=is_divided and devices.device_assignment is not None,
+    )
+    return mlir.lower_fun(rules.lower(site, **params))(ctx, *values)
+
+
+def _batch(rules: Rules, axis: Any, *arguments: Any, **params: Any) -> Any:
+    return rules.batch(axis.size, *arguments, **params)
+
+
+def _jvp(rules: Rules, primals: Any, tangents: Any, **params: Any) -> Any:
+    zero = _get("jax.interpreters.ad:Zero")
+    tangents = [
+        None if isinstance(t, zero) or t.dtype == jax.dtypes.float0 else t for t in tangents
+    ]
+    results, d_results = rules.jvp(primals, tangents, **params)
+    return results, [
+        zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+        for result, tangent in zip(results, d_results, strict=True)
+    ]
+
+
+def _transpose(rules: Rules, gradients: Any, *operands: Any, **params: Any) -> Any:
+    ad = _get("jax.interpreters.ad")
+    known = [Linear(a.aval) if ad.is_undefined_primal(a) else a for a in operands]
+    gradients = [None if isinstance(g, ad.Zero) else g for g in gradients]
+    return rules.transpose(gradients, known, **params)
+
+
+def _prune(rules: Rules, used: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
+    equation = arguments[-1]  # Newer versions pass more before it.
+    if not any(used):
+        return [False] * len(equation.invars), None
+    if (pruned := rules.prune(used, **equation.params)) is None:
+        return [True] * len(equation.invars), equation
+    params, operands, results = pruned
+    return operands, equation.replace(
+        invars=[v for v, remains in zip(equation.invars, operands, strict=True) if remains],
+        outvars=[v for v, remains in zip(equation.outvars, results, strict=True) if remains],
+        params=equation.params | params,
+    )
+
+
+def _checkify(rules: Rules, primitive: Any, *arguments: Any, **params: Any) -> Any:
+    # The operands follow the set of checks. Newer versions pass a context before the error.
+    start = 1 + next(i for i, a in enumerate(arguments) if isinstance(a, set | frozenset))
+    (*context, error, checks), operands = arguments[:start], arguments[start:]
+    if checks & _get("jax.experimental.checkify:float_checks"):
+        jaxpr = jax.make_jaxpr(partial(rules.checked, **params))(*operands)
+        check = _get("jax._src.checkify:checkify_jaxpr")
+        error, _ = check(*context, jaxpr, checks, error, *operands)
+    return error, primitive.bind(*operands, **params)
 
 
 def bind(equation: Any, arrays: Sequence[Any]) -> list[Any]:
     """The results of a jaxpr's equation, in the context that it was traced in."""
     primitive, source = equation.primitive, equation.source_info
-    names = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+    sources = _get("jax.extend.source_info_util")
+    names = sources.current_name_stack() + source.name_stack
+    with sources.user_context(source.traceback, name_stack=names), equation.ctx.manager:
         results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def evaluate(jaxpr: Any, consts: Sequence[Any], *arguments: Any) -> list[Any]:
+    """The results of a closed jaxpr, with `consts` in place of its own."""
+    return _get("jax.core:eval_jaxpr")(jaxpr.jaxpr, consts, *arguments)
+
+
+def is_literal(atom: Any) -> bool:
+    """Whether an equation's operand is a number, and not a variable."""
+    return hasattr(atom, "val")
+
+
+def jaxprs_in(params: Mapping[str, Any]) -> Iterator[Any]:
+    """The jaxprs among an equation's parameters, such as a loop's body."""
+    for param in params.values():
+        for entry in param if isinstance(param, tuple) else (param,):
+            if hasattr(entry, "eqns"):
+                yield getattr(entry, "jaxpr", entry)
+
+
+@cache
+def primitive_names() -> frozenset[str]:
+    """Those that JAX exports."""
+    exported = () if missing() else vars(_get("jax.extend.core.primitives")).values()
+    return frozenset(p.name for p in exported if hasattr(p, "multiple_results"))
+
+
+def one_step_of(sequence: Any, length: Any) -> Any:
+    """The type of one entry along the first axis."""
+    return _get("jax.extend.core:mapped_aval")(length, 0, jax.typeof(sequence))
+
+
+def hide_from_messages(folder: str) -> None:
+    """Have `line_of` pass over the files in `folder`."""
+    if not missing():
+        _get("jax.extend.source_info_util:register_exclusion")(folder)
+
+
+def line_of(source: Any) -> str:
+    """The user's file and line that led to an equation."""
+    return _get("jax.extend.source_info_util:summarize")(source)
 
 
 def type_like(model: Any, shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> Any:
@@ -147,7 +280,7 @@ def type_like(model: Any, shape: tuple[int, ...], dtype: Any, sharding: NamedSha
 
 def weakly_typed(array: Array) -> Array:
     """`array`, yielding in promotion as a Python number does."""
-    convert = primitives.convert_element_type_p
+    convert = _get("jax.extend.core.primitives:convert_element_type_p")
     return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
@@ -159,8 +292,7 @@ def varying_axes(array: Any) -> frozenset[Any]:
 
 def custom_partitioning(function: Callable[..., Any], **rules: Any) -> Callable[..., Any]:
     """`function`, with the `rules` of JAX's `def_partition`."""
-    from jax.experimental.custom_partitioning import custom_partitioning as decorate
-
+    decorate = _get("jax.experimental.custom_partitioning:custom_partitioning")
     # It refuses a function with constants, but not one that calls such a `jit`.
     decorated = decorate(lambda *arrays: jax.jit(function)(*arrays))
     decorated.def_partition(**rules)

@@ -3,18 +3,19 @@
 Only a gradient gains by it: what costs is adding to a weight's gradient in every step.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
-from fnrnn._backends.loop import Loop, Steps, masked
+from fnrnn import _undocumented
 from fnrnn._backends.primitive import varying
+from fnrnn._backends.spans import Function, Loop
+from fnrnn._backends.tangents import Watch, present
 from fnrnn._program.equations import Equation, Value, Varies, compute, needed
+from fnrnn._program.primitives import CALLS, CUSTOM_CALLS
 from fnrnn._program.products import is_with_matrix
 from fnrnn._program.step import Step
 
@@ -26,30 +27,30 @@ _LEAST_WEIGHTS_PER_RESULT = 16
 
 def moved(step: Step, length: int) -> tuple[list[Equation], list[Equation]]:
     """The products that leave the loop, and those of which only the weight's gradient does."""
-    products = [
-        e for e in needed((*step.after, *step.ys)) if is_with_matrix(e) and _pays(e, length)
-    ]
+    products = [e for e in step.equations if is_with_matrix(e) and _pays(e, length)]
     return (
-        [equation for equation in products if equation.varies is Varies.WITH_INPUT],
-        [equation for equation in products if equation.varies is Varies.WITH_STATE],
+        [e for e in products if e.varies is Varies.WITH_INPUT and _has_no_rule(e.inputs)],
+        [e for e in products if e.varies is Varies.WITH_STATE and _has_no_rule([_weight(e)])],
     )
 
 
-def run(
-    step: Step, consts: Sequence[Any], reset_state: Any, loop: Loop, state: Any, steps: Steps
-) -> tuple[list[Array], list[Array]]:
-    """The final states and the outputs."""
+def run(body: Function, loop: Loop, state: list[Array], xs: Any) -> tuple[list[Array], list[Array]]:
+    """`loop(body, state, xs)`, for flat lists of states and outputs."""
+    types = jax.tree.map(lambda x: _undocumented.one_step_of(x, loop.length), xs)
+    jaxpr = jax.make_jaxpr(body)(state, types)
+    step = Step(jaxpr.jaxpr, len(state), CALLS)
     early, late = moved(step, loop.length)
 
     def scan(
         ready: list[Value], weights: list[Array], probes: dict[int, Array], arrays: Any
     ) -> Any:
         """Computes `ready` first. Also returns the operand of each product that has a probe."""
-        consts, reset_state, state, steps = arrays
-        steps = steps._replace(xs=[*steps.xs, *step.sequences(ready, consts, steps.xs)])
+        consts, state, xs = arrays
+        if ready:
+            xs = [*xs, *jax.vmap(partial(step.of_inputs, ready, consts))(xs)]
 
         def body(state: Any, now: Any) -> Any:
-            (steps, probes), operands = now, {}
+            (xs, probes), operands = now, {}
 
             def multiply(index: int, *inputs: Array) -> list[Array]:
                 operand = inputs[_side(late[index])]
@@ -58,17 +59,13 @@ def run(
                     operands[index], result = operand, _probed(result, probes[index])
                 return [result]
 
-            def f(state: Any, xs: Any) -> Any:
-                values = (*step.consts, *step.states, *step.xs, *ready)
-                given = dict(zip(values, (*consts, *state, *xs), strict=True))
-                instead = {equation: partial(multiply, i) for i, equation in enumerate(late)}
-                results = compute([*step.after, *step.ys], given, instead)
-                return results[: len(state)], results[len(state) :]
+            values = (*step.consts, *step.states, *step.xs, *ready)
+            given = dict(zip(values, (*consts, *state, *xs), strict=True))
+            instead = {equation: partial(multiply, i) for i, equation in enumerate(late)}
+            results = compute([*step.after, *step.ys], given, instead)
+            return results[: len(state)], (results[len(state) :], operands)
 
-            state, ys = masked(f, reset_state)(state, steps)
-            return state, (ys, operands)
-
-        state, (ys, operands) = loop(body, state, (steps, probes))
+        state, (ys, operands) = loop(body, state, (xs, probes))
         return (state, ys), operands
 
     @jax.custom_jvp
@@ -78,24 +75,34 @@ def run(
     @partial(function.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> Any:
         """A weight's tangent enters at every step as `operand · tangent`: one product for all."""
-        (weights, arrays), (d_weights, d_arrays) = primals, map(_not_zero, tangents)
+        (weights, arrays), (d_weights, d_arrays) = primals, map(present, tangents)
         leaves, types = jax.tree.leaves(arrays), {i: late[i].outputs[0].aval for i in d_weights}
         probes = {i: jnp.zeros((loop.length, *t.shape), t.dtype) for i, t in types.items()}
-        ready = [equation.outputs[0] for equation in early]
+        ready, watch = [equation.outputs[0] for equation in early], Watch()
+
+        def probed(probes: dict[int, Array], perturbed: dict[int, Array]) -> Any:
+            results, operands = varying(partial(scan, ready, weights, probes), arrays)(perturbed)
+            return watch(results), operands
+
         results, push_forward, operands = jax.linearize(
-            lambda probes, own: varying(partial(scan, ready, weights, probes), arrays)(own),
-            probes,
-            {index: leaves[index] for index in d_arrays},
-            has_aux=True,
+            probed, probes, {index: leaves[index] for index in d_arrays}, has_aux=True
         )
         d_probes = {
             i: jax.vmap(partial(_multiply, late[i], d))(operands[i]) for i, d in d_weights.items()
         }
-        return results, push_forward(d_probes, d_arrays)
+        return results, watch.with_absent(results, push_forward(d_probes, d_arrays))
 
-    arrays = (consts, reset_state, state, steps)
-    weights = step.invariants([_weight(equation) for equation in late], consts)
-    return function(weights, arrays) if early or late else scan([], [], {}, arrays)[0]
+    weights = step.invariants([_weight(equation) for equation in late], jaxpr.consts)
+    return function(weights, (jaxpr.consts, state, jax.tree.leaves(xs)))
+
+
+def _has_no_rule(values: list[Value]) -> bool:
+    """Whether no custom derivative would leave the loop with them.
+
+    The loop may need the same call for something else, and each copy would then get a part of the
+    gradient. And in a second derivative, JAX 0.10 drops the rules in a loop but keeps the others.
+    """
+    return all(e.name not in CUSTOM_CALLS and e.is_linear for e in needed(values))
 
 
 def _pays(equation: Equation, length: int) -> bool:
@@ -122,11 +129,6 @@ def _weight(equation: Equation) -> Value:
 
 def _multiply(equation: Equation, weight: Array, operand: Array) -> Array:
     return equation(*((weight, operand) if _side(equation) else (operand, weight)))[0]
-
-
-def _not_zero(tangents: Any) -> dict[int, Array]:
-    leaves = enumerate(jax.tree.leaves(tangents))
-    return {index: tangent for index, tangent in leaves if not isinstance(tangent, SymbolicZero)}
 
 
 @jax.custom_jvp

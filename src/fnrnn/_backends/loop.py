@@ -1,90 +1,137 @@
-"""Any step under `lax.scan`, with masks and chunks. It is also `reference` for a user's step."""
+"""Any step under `lax.scan`, with masks. It is also `reference` for a user's step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnrnn._backends import chunks
-from fnrnn._backends.masks import restarted, where, with_stand_ins
-
-Function = Callable[[Any, Any], tuple[Any, Any]]
+from fnrnn._backends import hoisting, masks, padding, spans
+from fnrnn._backends.guards import Flow, Guards
+from fnrnn._backends.padding import StandIn
+from fnrnn._backends.spans import Function, Loop, Steps
+from fnrnn._program.step import Step
 
 # While a step is traced, which of its rows are real and which restart, for `fnrnn.trace`.
 MASKS: ContextVar[tuple[Any, Any]] = ContextVar("masks", default=(None, None))
 
 
-class Loop(NamedTuple):
-    """`lax.scan`'s static arguments."""
+class Now(NamedTuple):
+    """One step's inputs and masks."""
 
-    length: Any  # An int, or symbolic.
-    reverse: bool
-    unroll: int | bool
-
-    def __call__(self, f: Function, state: Any, xs: Any) -> tuple[Any, Any]:
-        if isinstance(self.length, int):
-            return lax.scan(f, state, xs, *self)
-        xs = (xs, jnp.zeros((self.length, 0)))  # Only an array can tell it a symbolic length.
-        return lax.scan(lambda state, x: f(state, x[0]), state, xs, None, *self[1:])
-
-
-class Steps(NamedTuple):
-    """The inputs and their masks, time first. `restart` is for the loop's direction."""
-
-    xs: Any
+    xs: Sequence[Any]
     valid: Array | None
     restart: Array | None
 
 
-def masked(f: Function, reset_state: Any) -> Function:
-    """`f`, as a function of one entry of `Steps`."""
+class Masking(NamedTuple):
+    """What masked steps need, for flat states and inputs."""
 
-    def step(state: Any, now: Steps) -> tuple[Any, Any]:
-        before = restarted(now.restart, state, reset_state)
-        token = MASKS.set((now.valid, now.restart))
-        try:
-            # What a masked step computes is dropped, and its slope must not reach the state either.
-            after, y = f(where(now.valid, before, lax.stop_gradient(before)), now.xs)
-        finally:
-            MASKS.reset(token)
-        return where(now.valid, after, state), where(now.valid, y)
+    reset_state: Any
+    states: Sequence[StandIn]
+    xs: Sequence[StandIn]
 
-    return step
+    def around(self, f: Callable[[Any, Any, Array | None], Any]) -> Function:
+        """`f(state, xs, valid)`, as a function of the state and a `Now`."""
+
+        def step(state: Any, now: Now) -> tuple[Any, Any]:
+            before = masks.restarted(now.restart, state, self.reset_state)
+            before = [fill(now.valid, a) for fill, a in zip(self.states, before, strict=True)]
+            xs = [fill(now.valid, x) for fill, x in zip(self.xs, now.xs, strict=True)]
+            token = MASKS.set((now.valid, now.restart))
+            try:
+                after, y = f(before, xs, now.valid)
+            finally:
+                MASKS.reset(token)
+            return masks.where(now.valid, after, state), masks.where(now.valid, y)
+
+        return step
 
 
-def without_padding(xs: Any, valid: Array | None) -> Any:
-    """`xs`, with a real step in each masked one. Rows share an input that lacks their axes."""
-    if valid is None:
-        return xs
+class Problem(NamedTuple):
+    """A scan over flat lists of states and inputs."""
 
-    def replaced(x: Array) -> Array:
-        rank = max(n for n in range(1, valid.ndim + 1) if x.shape[:n] == valid.shape[:n])
-        return with_stand_ins(valid.any(tuple(range(rank, valid.ndim))), x)
+    loop: Loop
+    checkpoint_every: int | None
+    init: list[Any]
+    reset_state: list[Any] | None
+    steps: Steps
 
-    return jax.tree.map(replaced, xs)
+    def masking(self, step: Step | None, flow: Flow | None, detach: bool) -> Masking:
+        """The stand-ins, which with `detach` have no gradient.
+
+        With no `flow`, no finite input is replaced.
+        """
+        steps, reverse = self.steps, self.loop.reverse
+        states, xs = [padding.UNCHANGED] * len(self.init), [padding.UNFOLLOWED] * len(steps.xs)
+        if step and flow and steps.is_ragged and self.loop.length != 0:
+            firsts = (self.init, self.reset_state)
+            firsts = lax.stop_gradient(firsts) if detach else firsts
+            states = padding.for_states(step, flow, steps, reverse, *firsts)
+            xs = padding.for_inputs(step, flow, steps, reverse, detach)
+        return Masking(self.reset_state, states, xs)
+
+
+def run_untraced(f: Function, problem: Problem, step: Step | None, flow: Flow | None) -> Any:
+    """Call `f` itself in the loop, so that it sees the masks, or without `jit` sees numbers."""
+
+    def detaching(state: Any, xs: Any, valid: Array | None) -> Any:
+        return f(masks.detached(valid, state), xs)
+
+    body = problem.masking(step, flow, detach=True).around(detaching)
+    run = partial(_scan, body)
+    return spans.checkpointed(
+        run, problem.checkpoint_every, problem.loop, problem.init, problem.steps
+    )
+
+
+def infer(step: Step, flow: Flow | None, consts: Sequence[Any], problem: Problem) -> Any:
+    """The final states and the outputs, where no derivative is taken."""
+    body = problem.masking(step, flow, detach=False).around(lambda s, xs, _: step(consts, s, xs))
+    return _scan(body, problem.loop, problem.init, problem.steps)
 
 
 def run(
-    run_steps: Callable[[Loop, Any, Steps], tuple[Any, Any]],
-    loop: Loop,
-    checkpoint_every: int | None,
-    state: Any,
-    steps: Steps,
-) -> tuple[Any, Any]:
-    """Call `run_steps` on the whole sequence, or on each chunk of it."""
-    if loop.length == 0:
-        return run_steps(loop, state, steps)
-    steps = steps._replace(xs=without_padding(steps.xs, steps.valid))
-    if checkpoint_every is None:
-        return run_steps(loop, state, steps)
-    if steps.valid is None and not isinstance(loop.length, int):
-        steps = steps._replace(valid=jnp.ones(loop.length, bool))
+    step: Step, flow: Flow | None, consts: Sequence[Any], problem: Problem, hoists: bool
+) -> Any:
+    """The same, for JAX to differentiate. If it `hoists`, products may leave the loop."""
+    masking = problem.masking(step, flow, detach=True)
+    guards = None
+    if flow is not None:
+        replaced = [v for v in step.states if flow.is_separate(v)]
+        replaced += [v for v in step.xs if padding.is_unread(flow, v)]
+        is_real = all(map(flow.is_separate, (*step.states, *step.xs)))
+        guards = Guards(flow, None, problem.steps.ever_valid(), frozenset(replaced), is_real)
 
-    def chunk(state: Any, _: Array, sequences: tuple[Array, Steps]) -> tuple[Any, Any]:
-        return run_steps(loop._replace(length=len(sequences[0])), state, sequences[1])
+    def guarded(state: Any, xs: Any, valid: Array | None) -> Any:
+        return step(consts, state, xs, guards and guards._replace(now=valid).instead())
 
-    sequences = (jnp.zeros((loop.length, 0)), steps)  # The first tells a chunk's length.
-    return chunks.scan(chunk, state, sequences, checkpoint_every, loop.length, 0, loop.reverse)
+    body = masking.around(guarded)
+
+    def run_steps(loop: Loop, state: Any, steps: Steps) -> Any:
+        if hoists and any(hoisting.moved(step, loop.length)):
+            now = Now(steps.xs, steps.valid(loop.length), steps.restart)
+            return hoisting.run(body, loop, state, now)
+        return _scan(body, loop, state, steps)
+
+    return spans.checkpointed(
+        run_steps, problem.checkpoint_every, problem.loop, problem.init, problem.steps
+    )
+
+
+def _scan(body: Function, loop: Loop, state: Any, steps: Steps) -> tuple[Any, Any]:
+    lengths, now = steps.lengths, Now(steps.xs, steps.mask, steps.restart)
+    if lengths is None:
+        return loop(body, state, now)
+
+    # Flags for all steps would take memory that grows with their number.
+    def counting(carry: tuple[Any, Array], now: Now) -> tuple[Any, Any]:
+        state, time = carry
+        state, y = body(state, now._replace(valid=time < lengths))
+        return (state, time - 1 if loop.reverse else time + 1), y
+
+    start = jnp.asarray(loop.length - 1 if loop.reverse else 0, jnp.int32)
+    (state, _), ys = loop(counting, (state, start), now)
+    return state, ys

@@ -1,6 +1,5 @@
 """What `lengths`, `mask` and `resets` mean. Masks have an array's leading axes."""
 
-import math
 from typing import Any
 
 import jax
@@ -60,23 +59,47 @@ def restarts(
     return lax.pad(following % 2 == 1, False, one_earlier) & valid
 
 
-def with_stand_ins(valid: Array, array: Array) -> Array:
-    """`array`, with a copy of its first true step in every masked one, and no gradient through it.
+def detached(valid: Array | None, arrays: Any) -> Any:
+    """`arrays`, with no gradient through what is masked. Unlike a factor of 0, this stops NaN."""
+    return arrays if valid is None else where(valid, arrays, lax.stop_gradient(arrays))
 
-    A masked step's gradient is zero times that step's slope. On zeros, that can be infinite. So
-    if no step is true, they are unequal numbers between 0 and 1, on which few functions fail.
-    """
-    if not jnp.issubdtype(array.dtype, jnp.number):
+
+def finite(valid: Array | None, array: Array) -> Array:
+    """`detached`, and finite in what is masked, so that a gradient of 0 may be multiplied by it."""
+    if valid is None:
         return array
-    axes = tuple(range(valid.ndim))
-    index = sum(
-        lax.broadcasted_iota(jnp.int32, valid.shape, axis) * math.prod(valid.shape[axis + 1 :])
-        for axis in axes
-    )
-    is_first = valid & (index == jnp.where(valid, index, valid.size).min(initial=valid.size))
-    first = where(is_first, lax.stop_gradient(array)).sum(axes, array.dtype, keepdims=True)
-    if jnp.issubdtype(array.dtype, jnp.floating):
-        count = math.prod(first.shape)
-        harmless = ((jnp.arange(count) + 1) / (count + 1)).reshape(first.shape).astype(first.dtype)
-        first = jnp.where(valid.any(), first, harmless)
-    return where(valid, array, first)
+    return where(valid, array, lax.stop_gradient(jnp.where(jnp.isfinite(array), array, 0)))
+
+
+def first_real(lengths: Array | None, mask: Array | None, reverse: bool) -> tuple[Array, Array]:
+    """The time of the first real step that each row takes, and whether it has one.
+
+    It takes one of the two masks, with time first.
+    """
+    if mask is None:
+        assert lengths is not None
+        return jnp.maximum(lengths - 1, 0) if reverse else jnp.zeros_like(lengths), lengths > 0
+    times = lax.broadcasted_iota(jnp.int32, mask.shape, 0)
+    if reverse:
+        return jnp.where(mask, times, 0).max(0), mask.any(0)
+    return jnp.where(mask, times, mask.shape[0] - 1).min(0), mask.any(0)
+
+
+def at_time(sequence: Array, time: Array) -> Array:
+    """One step of a sequence. `time` has that step's leading axes, or 1 in place of any."""
+    time = lax.expand_dims(time[None], range(1 + time.ndim, sequence.ndim))
+    return jnp.take_along_axis(sequence, time, 0, mode="promise_in_bounds")[0]
+
+
+def stand_in(sequence: Array, time: Array, exists: Array) -> Array:
+    """The input that masked steps repeat, from what `first_real` gives."""
+    first = at_time(sequence, time)
+    return where(exists, first, harmless(first))
+
+
+def harmless(like: Array) -> Array:
+    """For want of a real step: unequal numbers between 0 and 1, on which few functions fail."""
+    if not (like.ndim and jnp.issubdtype(like.dtype, jnp.floating)):
+        return jnp.asarray(0.5).astype(like.dtype)
+    features = (jnp.arange(like.shape[-1]) + 1) / (like.shape[-1] + 1)
+    return lax.expand_dims(features.astype(like.dtype), range(like.ndim - 1))

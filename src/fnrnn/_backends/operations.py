@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fnrnn._backends import reference, xla
-from fnrnn._backends.primitive import Axes, Member, Operation, Result, Role, Target, varying
+from fnrnn._backends import dependence, reference, xla
+from fnrnn._backends.primitive import Axes, Member, Operation, Pruned, Result, Role, Target, varying
 from fnrnn._backends.problem import Inputs, Layer, Outputs, Saved
 from fnrnn._backends.xla.schedule import scan_once
 from fnrnn._cells.cell import Arrays
+from fnrnn._program.assembly import with_outputs
 from fnrnn._program.program import Program
 
 
@@ -52,16 +53,22 @@ Leaves = dict[int, Any]
 
 def run(kernels: Kernels, required: bool, layer: Layer, inputs: Inputs) -> Outputs:
     """Run a layer on the platform's kernel. Unless one is `required`, `xla` may serve."""
-    inference = _forward(kernels, required, layer, save=False, inputs=inputs)
+    is_one_step = inputs.front[layer.time_axis] == 1
+    inference = _forward(kernels, required, layer, False, _roles(inputs), is_one_step)
     with jax.named_scope(layer.scope):
         return inference(Axes(len(inputs.front), layer.time_axis), inputs)[0]
 
 
 def _forward(
-    kernels: Kernels, required: bool, layer: Layer, save: bool, inputs: Inputs
+    kernels: Kernels,
+    required: bool,
+    layer: Layer,
+    save: bool,
+    roles: Inputs,
+    is_one_step: bool = False,
 ) -> Operation:
     program, count = layer.program, len(layer.reverse)
-    width, is_one_step = save and program.saved_width, inputs.front[layer.time_axis] == 1
+    width = program.saved_width if save else 0
     saved = Result(Role.SEQUENCE, (width,), program.graph.dtype) if width else None
 
     def portable(member: Member, inputs: Inputs) -> Any:
@@ -72,29 +79,71 @@ def _forward(
             return portable(member, inputs)
         return kernel.forward(_for(layer, member), inputs, save)
 
+    def plain(member: Member, inputs: Inputs) -> Outputs:
+        return xla.plain.forward(_for(layer, member), inputs.promoted())
+
     def unrolled(member: Member, inputs: Inputs) -> Outputs:
         return reference.run(_for(layer, member), inputs, scan_once)
 
     def jvp(axes: Axes, inputs: Inputs, tangents: Leaves) -> Any:
         inputs = inputs.promoted()
         tangents = jax.tree.map(lambda d, a: d.astype(a.dtype), tangents, _pick(inputs, tangents))
-        outputs, kept = _forward(kernels, required, layer, True, inputs)(axes, inputs)
+        outputs, kept = _forward(kernels, required, layer, True, roles)(axes, inputs)
         operands = (inputs, outputs.ys, kept, tangents)
         d_outputs = _tangents(kernels, required, layer, *operands)(axes, operands)
+        d_outputs = jax.tree.map(
+            lambda read, tangent: None if read.isdisjoint(tangents) else tangent,
+            dependence.of_results(layer, roles, by_gradients=True),
+            d_outputs,
+        )
         # Higher derivatives go through the inputs alone, so what was saved needs none.
         kept = kept if save else ()
-        return (outputs, kept), (d_outputs, jax.tree.map(jnp.zeros_like, kept))
+        return (outputs, kept), (d_outputs, _all(None, kept))
 
     return Operation(
         f"{program.name}_{'forward' if save else 'inference'}",
         {kernel.target: partial(call, kernel) for kernel in kernels},
         portable=portable,
-        roles=_roles(inputs),
+        roles=roles,
         results=(_output_types(layer), (saved,) * count),
         required=required,
+        plain=plain,
         jvp=jvp,
         unrolled=unrolled if is_one_step and layer.built_in and not save else None,
+        reads=partial(dependence.of_forward_pass, layer, roles, count if saved else 0),
+        prune=partial(_pruned, kernels, required, layer, roles),
     )
+
+
+def _pruned(
+    kernels: Kernels, required: bool, layer: Layer, roles: Inputs, used: tuple[Any, Saved]
+) -> Pruned | None:
+    """A forward pass without the outputs and saved values that nothing reads."""
+    outputs, saved = used[0], jax.tree.leaves(used[1])
+    drops_outputs = not layer.built_in and not all(outputs.ys)
+    if any(saved) or not (saved or drops_outputs):
+        return None
+    operands, results = _all(True, roles), _all(True, outputs)
+    if drops_outputs:
+        program, sequences, rows, matrices = with_outputs(layer.program, outputs.ys)
+        sequences, (weights,) = sequences or [0], roles.weights
+
+        def flags(arrays: Any, kept: list[int]) -> Any:
+            return [_all(index in kept, array) for index, array in enumerate(arrays)]
+
+        operands = operands._replace(
+            xs=flags(roles.xs, sequences),
+            rows=flags(roles.rows, rows),
+            weights=flags(weights, matrices),
+        )
+        roles = roles._replace(
+            xs=roles.xs[: len(sequences)],
+            rows=roles.rows[: len(rows)],
+            weights=(tuple(weights[index] for index in matrices),),
+        )
+        layer, results = replace(layer, step=program), results._replace(ys=outputs.ys)
+    op = _forward(kernels, required, layer, False, roles)
+    return Pruned(op, jax.tree.leaves(operands), [*jax.tree.leaves(results), *saved])
 
 
 def _tangents(
@@ -108,18 +157,25 @@ def _tangents(
 ) -> Operation:
     def push_forward(member: Member, operands: Any) -> Outputs:
         inputs, _, _, tangents = operands
-        plain = varying(partial(xla.plain, _for(layer, member)), inputs)
+        plain = varying(partial(xla.plain.forward, _for(layer, member)), inputs)
         return jax.jvp(plain, [_pick(inputs, tangents)], [tangents])[1]
 
-    def transpose(axes: Axes, operands: Any, d_out: Outputs) -> list[Array]:
+    def transpose(axes: Axes, operands: Any, d_out: Outputs) -> list[Array | None]:
         inputs, ys, saved, tangents = operands
-        wanted = [index for index, tangent in tangents.items() if tangent is None]
+        linear = [index for index, tangent in tangents.items() if tangent is None]
+        # An absent gradient stays absent. As zeros, it could be multiplied by NaN.
+        reads, structure = jax.tree.flatten(dependence.of_results(layer, inputs, by_gradients=True))
+        pairs = zip(reads, structure.flatten_up_to(d_out), strict=True)
+        reached = {index for read, gradient in pairs if gradient is not None for index in read}
+        if not (wanted := [index for index in linear if index in reached]):
+            return [None] * len(linear)
+        pruned = replace(layer, dead_states=dependence.dead_states(layer, d_out))
         d_states = jax.tree.map(
             lambda state, d: jnp.zeros_like(state) if d is None else d, inputs.states, d_out.states
         )
         operands = (inputs, ys, saved, d_out._replace(states=d_states))
-        gradients = backward(kernels, required, layer, axes, wanted, *operands)(axes, operands)
-        return jax.tree.leaves(gradients)
+        gradients = backward(kernels, required, pruned, axes, wanted, *operands)(axes, operands)
+        return [gradients.get(index) for index in linear]
 
     roles = _roles(inputs)
     return Operation(
@@ -168,13 +224,7 @@ def backward(
 
     def plain(member: Member, operands: Any) -> Leaves:
         inputs, _, _, d_out = operands
-
-        def live_outputs(inputs: Inputs) -> Outputs:
-            ys, states = xla.plain(_for(layer, member), inputs)
-            kept: Any = (y if live else None for y, live in zip(ys, d_out.live, strict=True))
-            return Outputs(tuple(kept), states)
-
-        return jax.vjp(varying(live_outputs, inputs), _pick(inputs, wanted))[1](d_out)[0]
+        return only_wanted(xla.plain.backward(_for(layer, member), inputs, d_out))
 
     def gradient_type(role: Role, array: Array) -> Result:
         return Result(role, array.shape[len(axes.of(role)) :], array.dtype)

@@ -21,13 +21,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fnrnn import _undocumented
 from fnrnn._backends import partitioning
 from fnrnn._backends.partitioning import Labels
-from fnrnn._undocumented import Site
+from fnrnn._undocumented import Linear, Rules, Site
 
 
 class Member(NamedTuple):
@@ -93,6 +92,26 @@ class Target:
     obstacle: Callable[[], str | None] = lambda: None
 
 
+class Reads(NamedTuple):
+    """Which operands, by their flat index, the parts of an operation depend on.
+
+    Attributes:
+        results: For each result.
+        nonlinear_rules: For each function whose custom derivative is not linear in the gradient.
+    """
+
+    results: Sequence[frozenset[int]]
+    nonlinear_rules: Sequence[frozenset[int]]
+
+
+class Pruned(NamedTuple):
+    """An operation that does less, and a flag for each operand and result that it still has."""
+
+    op: "Operation"
+    operands: list[bool]
+    results: list[bool]
+
+
 @dataclass(frozen=True, eq=False)
 class Operation:
     """Kernels and their twin in plain JAX. The first operand is a sequence.
@@ -104,13 +123,17 @@ class Operation:
         roles: A `Role` for each operand, in the operands' pytree.
         results: A `Result` for each result, in the results' pytree.
         required: Whether to raise where no kernel can run, rather than use `portable`.
-        plain: The same function, for JAX to differentiate, if `portable` will not do.
+        plain: The same function, for JAX to differentiate or check, if `portable` will not do. It
+            may leave out what is only saved for a backward pass.
         jvp: A rule to use instead. From the axes, the operands, and the tangents that are not zero
-            by their flat index, it gives the results and their tangents.
+            by their flat index, it gives the results and their tangents, with None for zero.
         transpose: If it is linear: from the axes, the operands with None for the linear ones, and
-            the results' gradients with None for zero, it gives those operands' gradients in order.
+            the results' gradients with None for zero, it gives those operands' gradients in
+            order, again with None for zero.
         elementwise: Its name as an operation of a program, if it is one.
         unrolled: The same function with no loop, if it has one, for a program to take in.
+        reads: Tells what depends on what. Without it, everything depends on all operands.
+        prune: From a flag for each result that is used, gives an operation with fewer, or None.
     """
 
     name: str
@@ -124,6 +147,8 @@ class Operation:
     transpose: Callable[[Axes, Any, Any], Sequence[Array]] | None = None
     elementwise: str | None = None
     unrolled: Function | None = None
+    reads: Callable[[], Reads] | None = None
+    prune: Callable[[Any], Pruned | None] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -137,13 +162,12 @@ class Operation:
         function = self.unrolled and partial(_over_members, self, axes, self.unrolled)
         return function and jax.make_jaxpr(function)(*types)
 
+    def has_linear_rules(self) -> bool:
+        return self.reads is None or not self.reads().nonlinear_rules
+
     def operands(self, flat: Sequence[Any]) -> Any:
         """A flat list, in the operands' pytree."""
         return jax.tree.unflatten(jax.tree.structure(self.roles), flat)
-
-
-_primitive = Primitive("fnrnn_kernel")
-_primitive.multiple_results = True
 
 
 def _bind(op: Operation, axes: Axes, arrays: Sequence[Array]) -> list[Array]:
@@ -169,7 +193,6 @@ def _labels(op: Operation, axes: Axes, arrays: Sequence[Any]) -> tuple[list[Labe
     )
 
 
-@_primitive.def_abstract_eval
 def _result_types(*avals: Any, op: Operation, axes: Axes, **_: Any) -> list[Any]:
     first = avals[0]
 
@@ -182,7 +205,6 @@ def _result_types(*avals: Any, op: Operation, axes: Axes, **_: Any) -> list[Any]
     return list(map(result_type, jax.tree.leaves(op.results), _labels(op, axes, avals)[1]))
 
 
-@_primitive.def_impl
 def _run_eagerly(*arrays: Array, op: Operation, axes: Axes, **_: Any) -> list[Array]:
     # When `jit` finds a bad value, it calls its function again eagerly, and would come back here.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
@@ -220,6 +242,10 @@ def _portable(op: Operation, axes: Axes, *arrays: Array) -> list[Array]:
     return _over_members(op, axes, op.portable, *arrays)
 
 
+def _plain(*arrays: Array, op: Operation, axes: Axes, **_: Any) -> list[Array]:
+    return _over_members(op, axes, op.plain or op.portable, *arrays)
+
+
 def _lower(site: Site, op: Operation, axes: Axes, **_: Any) -> Callable[..., list[Array]]:
     if not op.kernels:
         return partial(_portable, op, axes)
@@ -243,6 +269,30 @@ def _lower(site: Site, op: Operation, axes: Axes, **_: Any) -> Callable[..., lis
 
 def _batch(
     size: int, arrays: Sequence[Array], dims: Sequence[Any], op: Operation, axes: Axes, **_: Any
+) -> tuple[list[Array], list[int | None]]:
+    """As for a `lax.scan`, a result that depends on no mapped operand is not mapped."""
+    mapped = {index for index, dim in enumerate(dims) if dim is not None}
+    if op.reads is None or not mapped:
+        return _with_new_axis(size, arrays, dims, op, axes)
+    reads = op.reads()
+    if op.plain and any(map(mapped.isdisjoint, reads.nonlinear_rules)):
+        # Such a rule must meet the sum of the gradients over the new axis, and not each of them.
+        results = jax.vmap(partial(_over_members, op, axes, op.plain), tuple(dims))(*arrays)
+        places: list[int | None] = [0] * len(results)
+    else:
+        results, places = _with_new_axis(size, arrays, dims, op, axes)
+    for index, (result, place) in enumerate(zip(results, places, strict=True)):
+        is_whole = place is not None and size != 0 and not jax.typeof(result).sharding.spec[place]
+        if is_whole and mapped.isdisjoint(reads.results[index]):
+            results[index], places[index] = (
+                lax.index_in_dim(result, 0, place or 0, keepdims=False),
+                None,
+            )
+    return results, places
+
+
+def _with_new_axis(
+    size: int, arrays: Sequence[Array], dims: Sequence[Any], op: Operation, axes: Axes
 ) -> tuple[list[Array], list[int | None]]:
     roles = jax.tree.leaves(op.roles)
     result_roles = [result.role for result in jax.tree.leaves(op.results)]
@@ -272,8 +322,8 @@ def _batch(
             array, dim = _broadcast(array, size, mesh_axes), 0
         return jnp.moveaxis(array, dim, to)
 
-    arrays = list(map(moved, arrays, dims, roles))
-    return _bind(op, axes, arrays), list(map(place, result_roles))
+    results = _bind(op, axes, list(map(moved, arrays, dims, roles)))
+    return results, list(map(place, result_roles))
 
 
 def _broadcast(array: Array, size: int, mesh_axes: Any) -> Array:
@@ -293,10 +343,9 @@ def _jvp(
     perturbed = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
     if op.jvp:
         results, d_results = op.jvp(axes, op.operands(primals), perturbed)
-        return jax.tree.leaves(results), jax.tree.leaves(d_results)
-    plain = partial(_over_members, op, axes, op.plain or op.portable)
+        return jax.tree.leaves(results), jax.tree.structure(results).flatten_up_to(d_results)
     return jax.jvp(
-        varying(lambda arrays: plain(*arrays), list(primals)),
+        varying(lambda arrays: _plain(*arrays, op=op, axes=axes), list(primals)),
         [{i: primals[i] for i in perturbed}],
         [perturbed],
     )
@@ -311,12 +360,40 @@ def varying(function: Callable[[Any], Any], tree: Any) -> Callable[[dict[int, Ar
 def _transpose(
     gradients: Sequence[Any], operands: Sequence[Any], op: Operation, axes: Axes, **_: Any
 ) -> list[Array | None]:
-    assert op.transpose, f"{op.name} is not linear"
     if all(gradient is None for gradient in gradients):
         return [None] * len(operands)
-    d_results = jax.tree.unflatten(jax.tree.structure(op.results), gradients)
-    d_operands = iter(op.transpose(axes, op.operands(operands), d_results))
-    return [next(d_operands) if operand is None else None for operand in operands]
+    linear = {index: a.aval for index, a in enumerate(operands) if isinstance(a, Linear)}
+    if op.transpose:
+        d_results = jax.tree.unflatten(jax.tree.structure(op.results), gradients)
+        known = op.operands([None if i in linear else a for i, a in enumerate(operands)])
+        d_operands = dict(zip(linear, op.transpose(axes, known, d_results), strict=True))
+    else:
+        # The caller says that it is linear, as a step may be and a backward pass is.
+        def used(arrays: list[Array]) -> list[Array]:
+            results = zip(_portable(op, axes, *arrays), gradients, strict=True)
+            return [result for result, gradient in results if gradient is not None]
+
+        transposed = jax.linear_transpose(varying(used, list(operands)), linear)
+        (d_operands,) = transposed(jax.tree.leaves(gradients))
+    return [d_operands.get(index) for index in range(len(operands))]
 
 
-_undocumented.define_rules(_primitive, ("cpu", "cuda"), _lower, _batch, _jvp, _transpose)
+def _prune(used: list[bool], op: Operation, **_: Any) -> Any:
+    pruned = op.prune and op.prune(jax.tree.unflatten(jax.tree.structure(op.results), used))
+    return pruned and ({"op": pruned.op}, pruned.operands, pruned.results)
+
+
+_primitive = _undocumented.define_primitive(
+    "fnrnn_kernel",
+    platforms=("cpu", "cuda"),
+    rules=Rules(
+        types=_result_types,
+        run=_run_eagerly,
+        lower=_lower,
+        batch=_batch,
+        jvp=_jvp,
+        transpose=_transpose,
+        prune=_prune,
+        checked=_plain,
+    ),
+)

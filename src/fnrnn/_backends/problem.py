@@ -26,6 +26,7 @@ class Layer:
         repeats: How often a loop around the call makes it, as far as that is known.
         members: How many problems `vmap` gives one call of a kernel.
         shares_weights: Whether they all read the same weights, which are then not mapped.
+        dead_states: For a backward pass, the states whose gradient is absent at every step.
     """
 
     step: Program | BuiltIn
@@ -34,6 +35,7 @@ class Layer:
     repeats: int = 1
     members: int = 1
     shares_weights: bool = False
+    dead_states: tuple[int, ...] = ()
 
     @property
     def built_in(self) -> BuiltIn | None:

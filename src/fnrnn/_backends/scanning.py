@@ -1,22 +1,26 @@
 """Running a user's step: as a program where it is one, and in a loop where it is not."""
 
 import functools
-import math
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnrnn import _backends, _undocumented
-from fnrnn._backends import chunks, hoisting, loop, masks
-from fnrnn._backends.loop import Loop, Steps
-from fnrnn._backends.problem import Inputs, Layer, Linear
-from fnrnn._backends.sharding import broadcast_like, explicit_sharding, shard_like, vary_together
-from fnrnn._program.equations import CALLS, CHECKPOINTS, KERNELS, UnsupportedError
+from fnrnn import _backends
+from fnrnn._backends import hoisting, loop, masks, programs
+from fnrnn._backends.guards import Flow
+from fnrnn._backends.loop import Problem
+from fnrnn._backends.spans import Loop, Steps
+from fnrnn._backends.tangents import differentiated_as
+from fnrnn._program.equations import UnsupportedError
+from fnrnn._program.primitives import CALLS, CHECKPOINTS, KERNELS
 from fnrnn._program.step import Step
 from fnrnn._program.translation import Translation, translate
+
+_LEAST_WIDTH = 4
 
 
 class Config(NamedTuple):
@@ -38,54 +42,122 @@ class Operands(NamedTuple):
     mask: Any
     resets: Any
 
+    @property
+    def is_ragged(self) -> bool:
+        return self.lengths is not None or self.mask is not None
+
+    def flat(self) -> "Operands":
+        init, xs, reset_state = map(jax.tree.leaves, (self.init, self.xs, self.reset_state))
+        return self._replace(init=init, xs=xs, reset_state=reset_state or None)
+
 
 class Traced:
     """One jaxpr of a step, and what was made of it.
 
     Attributes:
-        step: For a loop, which keeps the user's `jax.checkpoint`.
-        run: `(config, consts, operands) -> (states, ys)` on flat lists, under `jit`.
+        step: Gives the step, with the calls of the given primitives replaced by their bodies.
     """
 
     def __init__(self, jaxpr: Any, states: int) -> None:
-        self.step = Step(jaxpr, states, CALLS)
-        self._flat = Step(jaxpr, states, CALLS | CHECKPOINTS | KERNELS)
-        self.translation = functools.cache(self._translation)
-        self.run = jax.jit(lambda *arguments: self._run(*arguments), static_argnums=0)
+        body = weakref.ref(jaxpr)  # This object lives as long as the jaxpr does.
+        self.has_effects = bool(jaxpr.effects)
+        self.step = functools.cache(lambda calls=frozenset(): Step(body(), states, calls))
+        self.flow = functools.cache(Flow.of_step)
+        self._translation = functools.cache(self._translate)
+        self._compiled = jax.jit(lambda *arguments: self._run(*arguments), static_argnums=0)
 
     def route(self, config: Config) -> Translation | str:
         """The program that runs, or why a loop does."""
+        if self.has_effects:
+            return "a step with effects"
+        if config.implementation == "reference":
+            return "a step that was given to the reference"
         if config.loop.length == 0:
             return "a sequence with no steps"
-        translation = self.translation(config.batch)
-        if isinstance(translation, str) or config.implementation != "auto":
+        translation = self._translation(config.batch)
+        if isinstance(translation, str):
             return translation
-        return translation if _is_worthwhile(translation) else _TOO_SMALL
+        if not isinstance(config.loop.length, int) and programs.computes_on_inputs(translation):
+            return "work on the inputs of a sequence of symbolic length"
+        if config.implementation == "auto":
+            return _why_xla_is_faster(translation) or translation
+        return translation
 
-    def _translation(self, batch: tuple[int, ...]) -> Translation | str:
+    def hoists(self, config: Config) -> bool:
+        """Whether products may leave the loop of a step that is no program."""
+        return not self.has_effects and config.implementation != "reference"
+
+    def run(self, config: Config, consts: Sequence[Any], operands: Operands) -> Any:
+        """The final states and the outputs, from flat operands.
+
+        As in `lax.scan`, what the step only hands on is returned as it came.
+        """
+        step = self.step()
+        final, ys = self._compiled(config, list(consts), operands)
+        for index, state in enumerate(step.states):
+            if step.after[index] is state and operands.resets is None:
+                final[index] = jnp.asarray(operands.init[index])
+        for index, y in enumerate(step.ys):
+            if y in step.xs and not operands.is_ragged:
+                ys[index] = jnp.asarray(operands.xs[step.xs.index(y)])
+        return final, ys
+
+    def _translate(self, batch: tuple[int, ...]) -> Translation | str:
         try:
-            return translate(self._flat, batch)
+            return translate(self.step(CALLS | CHECKPOINTS | KERNELS), batch)
         except UnsupportedError as error:
             return str(error)
 
     def _run(self, config: Config, consts: list[Any], operands: Operands) -> Any:
-        route = self.route(config)
+        route, problem = self.route(config), problem_of(config, operands)
+        if isinstance(route, str):
+            refuse_kernel(config.implementation, route)
+            step = self._step_for_loop(config, operands)
+        else:
+            step = route.step
+        flow = self.flow(step, config.batch) if operands.is_ragged else None
+
+        def run(for_gradient: bool, arrays: Any) -> Any:
+            consts, init, reset_state, steps = arrays
+            given = problem._replace(init=init, reset_state=reset_state, steps=steps)
+            if isinstance(route, Translation):
+                return programs.run(route, flow, config.implementation, consts, given, for_gradient)
+            if for_gradient:
+                return loop.run(step, flow, consts, given, self.hoists(config))
+            return loop.infer(step, flow, consts, given)
+
+        # Inference needs no guards and no chunks, and holds its temporaries for a block only.
+        is_guarded = operands.is_ragged
+        differs = config.checkpoint_every is not None
         if isinstance(route, Translation):
-            return _run_program(route, config, consts, operands)
-        refuse_kernel(config.implementation, route)
-        run_steps = functools.partial(hoisting.run, self.step, consts, operands.reset_state)
-        return run_loop(run_steps, config, operands)
+            is_guarded = is_guarded and programs.computes_on_inputs(route)
+            differs |= programs.block_size(route, config.implementation, problem) is not None
+        arrays = (consts, problem.init, problem.reset_state, problem.steps)
+        if self.has_effects or not (differs or is_guarded):
+            return run(True, arrays)
+        return differentiated_as(
+            functools.partial(run, False), functools.partial(run, True), arrays
+        )
+
+    def _step_for_loop(self, config: Config, operands: Operands) -> Step:
+        """It keeps the user's `jax.checkpoint`, and is as written unless something must look in."""
+        if operands.is_ragged:
+            return self.step(CALLS | KERNELS)
+        if self.hoists(config) and any(hoisting.moved(self.step(CALLS), config.loop.length)):
+            return self.step(CALLS)
+        return self.step()
 
 
-_LEAST_WIDTH = 4
-_TOO_SMALL = "a step with so little in its products that XLA's own loop is faster"
 _traced: weakref.WeakKeyDictionary[Any, Traced] = weakref.WeakKeyDictionary()
 
 
 def traced(jaxpr: Any, states: int) -> Traced:
-    """JAX reuses a function's jaxpr, and so eager calls reuse one compiled program."""
+    """JAX reuses a function's jaxpr, and so eager calls reuse one compiled program.
+
+    The caller keeps `jaxpr` alive while it uses the result.
+    """
     if jaxpr.jaxpr not in _traced:
-        _traced[jaxpr.jaxpr] = Traced(jaxpr, states)
+        _traced[jaxpr.jaxpr] = Traced(jaxpr.jaxpr, states)
     return _traced[jaxpr.jaxpr]
 
 
@@ -95,87 +167,30 @@ def refuse_kernel(implementation: str, reason: str) -> None:
         raise ValueError(f'implementation="{implementation}" cannot run {reason}. Use "auto".')
 
 
-def run_loop(run_steps: Any, config: Config, operands: Operands) -> tuple[Any, Any]:
-    """`loop.run`, with the masks in its form."""
-    lengths, mask, restart = _masks(config, operands, config.batch)
-    steps = Steps(operands.xs, masks.valid_steps(lengths, mask, config.loop.length, 0), restart)
-    return loop.run(run_steps, config.loop, config.checkpoint_every, operands.init, steps)
-
-
-def _is_worthwhile(translation: Translation) -> bool:
-    """XLA is faster on a step with no product, or one that leaves the kernel's vectors empty."""
-    program = translation.program
-    widths = [max(matrix.inputs, matrix.outputs // 4) for matrix in program.matrices]
-    return bool(widths) and max(*widths, *program.states) >= _LEAST_WIDTH
-
-
-def _masks(config: Config, operands: Operands, batch: tuple[int, ...]) -> tuple[Any, Any, Any]:
-    """`lengths`, `mask` and `restarts` as `Inputs` has them, for a `batch`."""
-    length = config.loop.length
+def problem_of(config: Config, operands: Operands) -> Problem:
+    """Flat operands, with the masks as `Steps` has them."""
+    length, batch = config.loop.length, config.batch
 
     def spread(array: Array, *shape: int) -> Array:
         return jnp.broadcast_to(lax.expand_dims(array, range(array.ndim, len(shape))), shape)
 
     lengths, *flags = masks.normalise(operands.lengths, operands.resets, operands.mask, length)
     lengths = jax.tree.map(lambda array: spread(array, *batch), lengths)
-    resets, mask = jax.tree.map(lambda array: spread(array, length, *batch), flags)
-    if resets is not None:
-        resets = masks.restarts(resets, lengths, mask, 0, config.loop.reverse)
+    restart, mask = jax.tree.map(lambda array: spread(array, length, *batch), flags)
+    if restart is not None:
+        restart = masks.restarts(restart, lengths, mask, 0, config.loop.reverse)
     if mask is not None:
         lengths, mask = None, masks.valid_steps(lengths, mask, length, 0)
-    return lengths, mask, resets
+    steps = Steps(operands.xs, lengths, mask, restart)
+    return Problem(config.loop, config.checkpoint_every, operands.init, operands.reset_state, steps)
 
 
-def _run_program(
-    translation: Translation, config: Config, consts: list[Any], operands: Operands
-) -> tuple[list[Array], list[Array]]:
-    step, program, front = translation.step, translation.program, translation.front
-    length, dtype, xs = config.loop.length, program.graph.dtype, operands.xs
-    if translation.computes_on_inputs:
-        lengths, mask, _ = _masks(config, operands, config.batch)
-        xs = loop.without_padding(xs, masks.valid_steps(lengths, mask, length, 0))
-    sequences, rows, weights = translation.arrays(consts, xs, length)
-    lengths, mask, restart = _masks(config, operands, translation.batch)
-    lengths = jax.tree.map(lambda array: array.reshape(front), lengths)
-    mask, restart = jax.tree.map(lambda array: array.reshape(length, *front), (mask, restart))
-    state, reset_state = jax.tree.map(
-        lambda leaf: leaf.reshape(*front, leaf.size // math.prod(front)).astype(dtype),
-        (operands.init, None if restart is None else operands.reset_state),
-    )
-    # Only the batch is sharded, as the first state has it.
-    model, axes = state[0], range(len(front))
-    of_sequence, of_row = {a + 1: a for a in axes}, {a: a for a in axes}
-    sequences = [broadcast_like(x, (length, *front), model, of_sequence) for x in sequences]
-    rows = [broadcast_like(row, front, model, of_row) for row in rows]
-    mask, restart = shard_like((mask, restart), model, of_sequence)
-    state, reset_state, lengths = shard_like((state, reset_state, lengths), model, of_row)
-    inputs = Inputs(
-        tuple(sequences),
-        tuple(rows),
-        (tuple(state),),
-        (tuple(map(Linear, shard_like(weights, model, {}))),),
-        None if reset_state is None else (tuple(reset_state),),
-        None if restart is None else (restart,),
-        lengths,
-        mask,
-    )
-    if config.implementation == "xla":  # Through the primitive, for its forward mode.
-        backend = _backends.on_kernels(required=False)
-    else:
-        backend = _backends.choose(config.implementation, dtype, program)
-    layer = Layer(program, (config.loop.reverse,), time_axis=0)
-    ys, (final,) = chunks.run(backend.run, config.checkpoint_every, layer, vary_together(inputs))
-    return (
-        [_as_typed(a, v.aval) for a, v in zip(final, step.after, strict=True)],
-        [_as_typed(a, v.aval, length) for a, v in zip(ys, step.ys, strict=True)],
-    )
-
-
-def _as_typed(array: Array, aval: Any, *steps: int) -> Array:
-    """A result, in the shape, dtype and sharding that the step gave it."""
-    array = array.reshape(*steps, *aval.shape).astype(aval.dtype)
-    array = _undocumented.weakly_typed(array) if aval.weak_type else array
-    if explicit_sharding(array) is None:
-        return array
-    spec = jax.sharding.PartitionSpec(*[None] * len(steps), *aval.sharding.spec)
-    return jax.sharding.reshard(array, jax.sharding.NamedSharding(aval.sharding.mesh, spec))
+def _why_xla_is_faster(translation: Translation) -> str | None:
+    program, rank = translation.program, len(translation.batch)
+    # A step with no product, or one that leaves the kernel's vectors empty.
+    widths = [max(matrix.inputs, matrix.outputs // 4) for matrix in program.matrices]
+    if not widths or max(*widths, *program.states) < _LEAST_WIDTH:
+        return "a step with so little in its products that XLA's own loop is faster"
+    if any(any(state.aval.sharding.spec[rank:]) for state in translation.step.states):
+        return "a state that is sharded by its features, which each device would have to gather"
+    return None

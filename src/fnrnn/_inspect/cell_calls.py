@@ -141,8 +141,12 @@ class RecurrentCall(CellCall):
 
     @cached_property
     def recorded(self) -> tuple[Any, list[Steps]]:
-        return _recurrent.compiled(_probed, self.cells)(
-            self.cells, self.config, self.operands, None
+        return self._compiled(_probed, differentiates=False)(self.operands, None)
+
+    def _compiled(self, function: Callable[..., Any], differentiates: bool) -> Callable[..., Any]:
+        variables, operands = self.operands.split()
+        return _recurrent.compiled(
+            function, self.cells, self.config, variables, operands, differentiates
         )
 
     def returned(self) -> tuple[Any, Any]:
@@ -157,8 +161,8 @@ class RecurrentCall(CellCall):
     def pull_back(self, d_results: Any) -> tuple[list[Any], Any, Variables]:
         """The gradients of each direction's `after`, of the input and of the variables."""
         probes = [jax.tree.map(jnp.zeros_like, own.after) for own in self.steps()]
-        run = _recurrent.compiled(_pull_back, self.cells)
-        return run(self.cells, self.config, self.operands, probes, d_results)
+        run = self._compiled(_pull_back, differentiates=True)
+        return run(self.operands, probes, d_results)
 
     def __str__(self) -> str:
         return f"{self.kind}({', '.join(self.each_cell(lambda cell: type(cell).__name__))})"

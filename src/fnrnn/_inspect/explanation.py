@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 from flax import linen, nnx
-from jax.extend.core import Var
 
 from fnrnn import _checks, _ops, _packing
 from fnrnn._backends import (
@@ -38,6 +37,7 @@ from fnrnn._inspect.programs import (
 from fnrnn._inspect.report import Page, Report, quantity
 from fnrnn._inspect.study import Study
 from fnrnn._inspect.visits import Given, gathers_arguments
+from fnrnn._undocumented import is_literal
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _SCAN_OPTIONS = {"length", "reverse", "unroll", "checkpoint_every", "implementation"}
@@ -310,7 +310,7 @@ def _place_on(subject: Subject, platform: str) -> tuple[Any, bool]:
 
 def _saved_bytes(linearise: Callable[[Any], Any], operands: Any) -> int:
     jaxpr = jax.make_jaxpr(lambda operands: linearise(operands)[1])(operands).jaxpr
-    saved = {var for var in jaxpr.outvars if isinstance(var, Var)} - set(jaxpr.invars)
+    saved = {var for var in jaxpr.outvars if not is_literal(var)} - set(jaxpr.invars)
     return sum(size_in_bytes(var.aval) for var in saved)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.core import Tracer
 
 from fnrnn import _checks
 from fnrnn._cells import Cell
+from fnrnn._undocumented import Tracer
 
 Named = dict[str, np.ndarray]
 

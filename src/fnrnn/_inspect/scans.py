@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import eval_jaxpr
-from jax.extend.core import mapped_aval
 
-from fnrnn import _checks, _recurrent
+from fnrnn import _checks, _recurrent, _undocumented
 from fnrnn._backends import hoisting
 from fnrnn._inspect.cell_calls import RecurrentCall, StepCall
 from fnrnn._inspect.observed import check_concrete
 from fnrnn._inspect.programs import Programs, Subject, place, size_in_bytes
 from fnrnn._ops.scan import Call, prepare
-from fnrnn._program.equations import CALLS, CHECKPOINTS, KERNELS, Equation, needed
+from fnrnn._program.equations import Equation
 from fnrnn._program.graph import Node, order
+from fnrnn._program.primitives import CALLS, CHECKPOINTS, KERNELS
 from fnrnn._program.program import Program
 from fnrnn._program.step import Step
 
@@ -109,7 +108,7 @@ def _subject(
     operands = [*map(jnp.asarray, jaxpr.consts), *jax.tree.leaves(arguments)]
 
     def inference(operands: list[Any]) -> Any:
-        results = eval_jaxpr(jaxpr.jaxpr, operands[:count], *operands[count:])
+        results = _undocumented.evaluate(jaxpr, operands[:count], *operands[count:])
         return list(_floats(results).values())
 
     def linearise(operands: list[Any]) -> Any:
@@ -140,17 +139,21 @@ def _subject(
 
 def _direction(call: Call) -> _Direction:
     (init, xs), length = call.operands[:2], call.config.loop.length
-    x = jax.tree.map(lambda leaf: mapped_aval(length, 0, jax.typeof(leaf)), xs)
+    x = jax.tree.map(lambda leaf: _undocumented.one_step_of(leaf, length), xs)
     step = Step(
-        jax.make_jaxpr(call.f)(init, x), len(jax.tree.leaves(init)), CALLS | CHECKPOINTS | KERNELS
+        jax.make_jaxpr(call.f)(init, x).jaxpr,
+        len(jax.tree.leaves(init)),
+        CALLS | CHECKPOINTS | KERNELS,
     )
-    flops = sum(map(_flops, needed((*step.after, *step.ys))))
+    flops = sum(map(_flops, step.equations))
     if isinstance(call.traced, str):
         return _Direction(call.traced, "lax.scan, with nothing moved", flops)
     route = call.traced.route(call.config)
     if not isinstance(route, str):
         return _Direction(route.program, _describe(route.program), flops)
-    early, late = map(len, hoisting.moved(call.traced.step, length))
+    if not call.traced.hoists(call.config):
+        return _Direction(route, "lax.scan, with nothing moved", flops)
+    early, late = map(len, hoisting.moved(call.traced.step(CALLS), length))
     moved = [_counted(early, "input product")] * bool(early)
     moved += [_counted(late, "weight gradient")] * bool(late)
     return _Direction(

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
 from jax.custom_batching import custom_vmap
 
 from fnrnn._checks import is_float
+from fnrnn._undocumented import Tracer
 
 # It is given one tree for each member of the `vmap`s around the sender.
 Receive = Callable[[list[Any]], None]

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.core import Tracer
 from jax.lax import PrecisionLike
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
@@ -19,6 +18,7 @@ from fnrnn._layout import Layout
 from fnrnn._nnx.modes import Viewable
 from fnrnn._ops.eager import is_concrete
 from fnrnn._ops.initializers import Initializer, Initializers
+from fnrnn._undocumented import Tracer
 
 
 class Options(TypedDict, total=False):

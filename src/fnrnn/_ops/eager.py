@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.core import Tracer
+
+from fnrnn._undocumented import Tracer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LITERALS = frozenset({type(None), bool, int, float, str})

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import mapped_aval
 from jax.typing import ArrayLike
 
-from fnrnn import _backends, _checks
+from fnrnn import _backends, _checks, _undocumented
 from fnrnn._backends import IMPLEMENTATIONS, loop, scanning
-from fnrnn._backends.loop import Loop
 from fnrnn._backends.scanning import Config, Operands, Traced
+from fnrnn._backends.spans import Loop
 from fnrnn._errors import ShapeError
 from fnrnn._ops.arguments import check_checkpoint_every, check_lengths
 from fnrnn._ops.watching import WATCHER
+from fnrnn._program.primitives import CALLS
 
 State = TypeVar("State")
 
@@ -27,6 +27,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    _split_transpose: bool = False,
     *,
     lengths: ArrayLike | Sequence[int] | None = None,
     mask: ArrayLike | None = None,
@@ -42,7 +43,7 @@ def scan(
     out where that pays. Either way, values and derivatives are those of `lax.scan`.
 
     With `lengths`, `mask` or `resets`, every leaf of the state and of `y` must start with their
-    batch axes. A leaf of `xs` that starts with (T, *batch) is taken to have a row for each of them.
+    batch axes. Whether a leaf of `xs` has them follows from how the step uses it, not its shape.
 
     Args:
         f: `(state, x) -> (state, y)`, in ordinary JAX that closes over its parameters.
@@ -51,6 +52,7 @@ def scan(
         length: The number of steps, if nothing else tells.
         reverse: Whether to run from the last step to the first.
         unroll: A hint, for a step that runs in a loop.
+        _split_transpose: Taken as `lax.scan` takes it. It changes no result, and is not read.
         lengths: (*batch,) integers from 0 to T. Later steps are masked.
         mask: (T, *batch). False or 0 means that the step does not exist: the state passes through,
             `y` is 0, and its input reaches nothing. A shape of (T,) applies to the whole state.
@@ -83,38 +85,53 @@ class Call(NamedTuple):
 
     Attributes:
         traced: The step, or why it runs as `lax.scan` would, with nothing moved.
-        consts: What the traced step closes over.
+        jaxpr: The traced step's, with the arrays that it closes over.
         ys: The structure of its `y`.
+        is_watched: Whether a tool must see `f` itself run in the loop.
     """
 
     f: Callable[..., Any]
     config: Config
     operands: Operands
     traced: Traced | str
-    consts: Sequence[Any] = ()
+    jaxpr: Any = None
     ys: Any = None
+    is_watched: bool = False
 
     def run(self) -> tuple[Any, Any]:
         config, operands = self.config, self.operands
+        states = jax.tree.structure(operands.init)
+        if isinstance(self.traced, Traced) and not self.is_watched:
+            final, ys = self.traced.run(config, self.jaxpr.consts, operands.flat())
+            return states.unflatten(final), self.ys.unflatten(ys)
         if isinstance(self.traced, str):
             scanning.refuse_kernel(config.implementation, self.traced)
-            if all(own is None for own in (config.checkpoint_every, *operands[3:])):
-                # With `f` itself, whose compiled loop JAX keeps for the next eager call.
-                return config.loop(self.f, operands.init, operands.xs)
-            step = loop.masked(self._checked_step, operands.reset_state)
-            return scanning.run_loop(lambda own, *arrays: own(step, *arrays), config, operands)
-        init, xs, reset_state = map(jax.tree.leaves, operands[:3])
-        flat = Operands(init, xs, reset_state or None, *operands[3:])
-        final, ys = self.traced.run(config, list(self.consts), flat)
-        return jax.tree.structure(operands.init).unflatten(final), self.ys.unflatten(ys)
+        if _is_plain(config, operands):
+            # With `f` itself, whose compiled loop JAX keeps for the next eager call.
+            return config.loop(self.f, operands.init, operands.xs)
+        step = flow = None
+        if isinstance(self.traced, Traced):
+            step = self.traced.step(CALLS)
+            flow = self.traced.flow(step, config.batch)
+        problem = scanning.problem_of(config, operands.flat())
+        final, ys = loop.run_untraced(self._flat_step, problem, step, flow)
+        return states.unflatten(final), ys
 
-    def _checked_step(self, state: Any, x: Any) -> Any:
-        results = self.f(state, x)
+    def _flat_step(self, state: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
+        states, xs = map(jax.tree.structure, (self.operands.init, self.operands.xs))
+        results = self.f(states.unflatten(state), xs.unflatten(x))
         if not isinstance(results, tuple | list) or len(results) != 2:
             found = jax.tree.structure(results)
             raise TypeError(f"f must return a pair (state, y), but returned {found}.")
+        if (found := jax.tree.structure(results[0])) != states:
+            raise TypeError(f"f must return a state like init, {states}, but returned {found}.")
         _check_batch("y", results[1], self.config.batch)
-        return results
+        return jax.tree.leaves(results[0]), results[1]
+
+
+def _is_plain(config: Config, operands: Operands) -> bool:
+    """Whether the call asks for nothing that `lax.scan` lacks."""
+    return config.checkpoint_every is None and not operands.is_ragged and operands.resets is None
 
 
 def prepare(
@@ -124,6 +141,7 @@ def prepare(
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    _split_transpose: bool = False,
     *,
     lengths: Any = None,
     mask: Any = None,
@@ -136,7 +154,8 @@ def prepare(
     if not callable(f):
         raise TypeError(f"f must be a function of (state, x), but got {_checks.describe(f)}.")
     implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
-    if WATCHER.get():  # Its callbacks are effects, which a kernel that was named would refuse.
+    is_watched = WATCHER.get() is not None
+    if is_watched:  # Its callbacks are effects, which a kernel that was named would refuse.
         implementation = "reference"
     flags = {
         n: _checks.flags(n, a) for n, a in (("mask", mask), ("resets", resets)) if a is not None
@@ -156,7 +175,11 @@ def prepare(
 
     if jax.config.values["jax_disable_jit"] and implementation in ("auto", "reference"):
         return Call(f, config, operands(), "a step while jit is disabled")
-    x = jax.tree.map(lambda leaf: mapped_aval(steps, 0, jax.typeof(leaf)), xs)
+    if _backends.unsupported_jax():
+        return Call(f, config, operands(), "a step on this version of JAX")
+    if implementation == "reference" and _is_plain(config, operands()):
+        return Call(f, config, operands(), "a step that was given to the reference")
+    x = jax.tree.map(lambda leaf: _undocumented.one_step_of(leaf, steps), xs)
     jaxpr, results = jax.make_jaxpr(f, return_shape=True)(init, x)
     if not _is_fixed_point(init, results, jaxpr):
         # `lax.scan` promotes a Python number to the type that it becomes, and refuses the rest.
@@ -165,11 +188,9 @@ def prepare(
         jaxpr, results = jax.make_jaxpr(f, return_shape=True)(init, x)
     _check_batch("y", results[1], batch)
     if jaxpr.effects:  # Recomputing would repeat them.
-        return Call(f, config._replace(checkpoint_every=None), operands(), "a step with effects")
-    if implementation == "reference" or _backends.unsupported_jax():
-        return Call(f, config, operands(), "a step on this version of JAX")
+        config = config._replace(checkpoint_every=None)
     traced = scanning.traced(jaxpr, len(jax.tree.leaves(init)))
-    return Call(f, config, operands(), traced, jaxpr.consts, jax.tree.structure(results[1]))
+    return Call(f, config, operands(), traced, jaxpr, jax.tree.structure(results[1]), is_watched)
 
 
 def _length(length: Any, xs: Any, flags: dict[str, Any]) -> Any:

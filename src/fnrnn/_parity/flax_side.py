@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.core import Tracer
 
 from fnrnn import _checks
 from fnrnn._checkpoint.slots import Slots
@@ -24,6 +23,7 @@ from fnrnn._parity.runs import (
     as_float64,
     map_arguments,
 )
+from fnrnn._undocumented import Tracer
 
 
 @dataclass(frozen=True)

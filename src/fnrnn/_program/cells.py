@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.lax import PrecisionLike
@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from fnrnn._cells.cell import Cell, Clip, state_dtype
 from fnrnn._layout import Layout
 from fnrnn._program.graph import Graph, View
-from fnrnn._program.program import Matrix, Program, Views
+from fnrnn._program.program import Matrix, Program
 from fnrnn._program.rowwise import inline
 
 
@@ -65,7 +65,7 @@ def _program(layer: BuiltIn) -> Program:
     new = tuple(values[name] for name in cell.states)
     after = (product(2, new[0]), *new[1:]) if is_projected else new
 
-    def derive(d_after: Views, _: object) -> Sequence[Sequence[View]]:
+    def derive(d_after: Any, _: object) -> Sequence[Sequence[View]]:
         d_new = (transposed(2, d_after[0]), *d_after[1:]) if is_projected else d_after
         das, dus, (direct, *d_rest) = inline(graph, derivative, values, before, d_new)
         da, du = graph.concat(das), graph.concat(dus)

@@ -9,14 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import Tracer
 
-from fnrnn._checks import is_float
-from fnrnn._program import rowwise, shares
+from fnrnn._program import linearity, rowwise, shares
 from fnrnn._program.equations import Equation, UnsupportedError, Value
 from fnrnn._program.graph import Graph, View
 from fnrnn._program.tensors import Rows, Tensor, dense, gather, row_shape
-from fnrnn._undocumented import varying_axes
+from fnrnn._undocumented import Tracer, varying_axes
 
 
 @dataclass(eq=False)
@@ -120,7 +118,14 @@ def apply(
         arguments[index] = dense(leaf, tensors[index].places.shape, tensors[index].rows)
     cotangents = cut(graph.leaf("cotangent", 0, value.width))
     pullback = _trace_pullback(equation, taken)
-    gradients = rowwise.call(graph, pullback, [*arguments, *cotangents], shares.apply)
+    pulled = rowwise.call(graph, pullback, [*arguments, *cotangents], shares.apply)
+    under_gradient, gradients = pulled[: len(results)], pulled[len(results) :]
+    # JAX takes the rule's value only where an argument is perturbed, which a program cannot know.
+    for plain, other in zip(rowwise.apply(graph, equation, arguments), under_gradient, strict=True):
+        if gather(graph, plain.places) != gather(graph, other.along(plain.rows).places):
+            raise UnsupportedError(
+                "a custom derivative whose rule computes the value in another way"
+            )
     custom.gradients = [
         _like(graph, gradient, own_rows, equation.inputs[index])
         for index, gradient, own_rows in zip(taken, gradients, rows, strict=False)
@@ -143,20 +148,9 @@ def _like(graph: Graph, gradient: Tensor, rows: Rows, value: Value) -> View:
 
 
 def _trace_pullback(equation: Equation, taken: list[int]) -> Any:
-    """A jaxpr from the inputs and the results' gradients to the gradients of those `taken`."""
-
-    def pullback(inputs: list[Array], d_results: list[Array]) -> list[Any]:
-        def function(varied: dict[int, Array]) -> list[Array]:
-            results = equation(*(varied.get(i, array) for i, array in enumerate(inputs)))
-            return list(filter(is_float, results))
-
-        varied = {index: inputs[index] for index in taken if is_float(inputs[index])}
-        (gradients,) = jax.vjp(function, varied)[1](list(filter(is_float, d_results)))
-        return [gradients.get(index, 0.0) for index in taken]
-
-    avals = ([value.aval for value in own] for own in (equation.inputs, equation.outputs))
+    """`linearity.trace_pullback`, if a program can take the rule."""
     try:
-        jaxpr = jax.make_jaxpr(pullback)(*avals)
+        jaxpr = linearity.trace_pullback(equation.original, taken)
     # The rule is the user's code, and a program that never differentiates need not have one.
     except Exception as error:
         raise UnsupportedError(f"a custom derivative that raises {error!r}") from error

@@ -11,14 +11,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from fnrnn._program import rowwise
-from fnrnn._program.elementwise import COMPARISONS, OPERATIONS
+from fnrnn._program.elementwise import FLAT, OPERATIONS
 from fnrnn._program.graph import Graph, Node, View, order
 
-_FLAT = {*COMPARISONS, "stop_gradient", "sign", "floor", "rint"}
+# The operations that have their slope as one instruction, which reads the result or the argument.
+_SLOPES_FROM_RESULT = {"logistic": "d_logistic", "tanh": "d_tanh"}
+_SLOPES_FROM_ARGUMENT = {"gelu": "d_gelu", "gelu_tanh": "d_gelu_tanh"}
 
 
 def gradients(graph: Graph, seeds: Sequence[tuple[View, View | None]]) -> dict[Node, View]:
-    """Each node's gradient, given those of some views. One that is zero is left out."""
+    """Each node's gradient, given those of some views.
+
+    One that is absent is left out, and never multiplied: its factor may be infinite or NaN.
+    """
     shares: dict[Node, list[tuple[int, View]]] = defaultdict(list)
 
     def add(view: View, gradient: View | None) -> None:
@@ -53,7 +58,7 @@ def _total(graph: Graph, width: int, shares: list[tuple[int, View]]) -> View:
 
 def _pull_back(graph: Graph, node: Node, g: View) -> Sequence[View | None]:
     op, args, y = node.op, node.args, node.whole
-    if op in _FLAT or not args:
+    if op in FLAT or not args:
         return [None] * len(args)
     if op in OPERATIONS:
         return _elementwise(graph, node, g)
@@ -61,13 +66,7 @@ def _pull_back(graph: Graph, node: Node, g: View) -> Sequence[View | None]:
         starts = itertools.accumulate((arg.width for arg in args), initial=0)
         return [graph.part(g, start, arg.width) for start, arg in zip(starts, args, strict=False)]
     if op == "custom":
-        given = {"argument": args[1:], "cotangent": [g]}
-
-        def if_given(view: View) -> View | None:
-            own = given.get(view.node.op)
-            return own and graph.part(own[view.node.detail], view.start, view.width)  # pyright: ignore[reportReturnType]
-
-        return [None, *graph.rebuild(node.detail.gradients, if_given)]
+        return [None, *_by_custom_rule(graph, node, g)]
     (x,) = args
     if op == "largest":  # Equal elements share the gradient.
         # Not `y`: XLA may compute `x` once for that and once to save, and round the two apart.
@@ -77,6 +76,33 @@ def _pull_back(graph: Graph, node: Node, g: View) -> Sequence[View | None]:
         return [graph.apply("mul", graph.node("repeat", x.width, share), hits)]
     transposed = {"product": "transposed", "sum": "repeat", "repeat": "sum"}[op]
     return [graph.node(transposed, x.width, g, detail=node.detail)]
+
+
+def _by_custom_rule(graph: Graph, node: Node, g: View) -> list[View]:
+    """The gradients of a function's arguments. Some of its results may have none."""
+    given = {"argument": node.args[1:], "cotangent": [g]}
+    absent: set[Node] = set()
+
+    def replacement(view: View) -> View | None:
+        if view.node in absent:
+            return graph.constant(0, view.width)
+        if view.node.op in given:
+            return graph.part(given[view.node.op][view.node.detail], view.start, view.width)
+        return None
+
+    for inner in order(node.detail.gradients):
+        zeros = [(replacement(arg) or arg).equals(0) for arg in inner.args]
+        if inner.op == "mul":
+            is_absent = any(zeros)
+        elif inner.op == "select":
+            is_absent = all(zeros[1:])
+        elif inner.op in ("add", "sub", "concat"):
+            is_absent = all(zeros)
+        else:
+            is_absent = inner.op in ("div", "neg", "sum", "repeat", "d_tanh") and zeros[0]
+        if is_absent:
+            absent.add(inner)
+    return graph.rebuild(node.detail.gradients, replacement)
 
 
 def _elementwise(graph: Graph, node: Node, g: View) -> Sequence[View | None]:
@@ -90,8 +116,10 @@ def _elementwise(graph: Graph, node: Node, g: View) -> Sequence[View | None]:
         return rowwise.inline(graph, _to_the_greater, g, *args)[:: 1 if op == "max" else -1]
     if op == "mul" and args[0] == args[1]:
         return graph.apply(op, g, graph.apply("add", *args)), None
-    if f"d_{op}" in OPERATIONS:
-        return [graph.apply(f"d_{op}", g, args[0] if op.startswith("gelu") else node.whole)]
+    if op in _SLOPES_FROM_RESULT:
+        return [graph.apply(_SLOPES_FROM_RESULT[op], g, node.whole)]
+    if op in _SLOPES_FROM_ARGUMENT:
+        return [graph.apply(_SLOPES_FROM_ARGUMENT[op], g, *args)]
     return rowwise.inline(graph, _rule(op), g, *args)
 
 

@@ -21,6 +21,9 @@ COMPARISONS = {
     "ne": _comparison(jnp.not_equal),
 }
 
+# No gradient passes these.
+FLAT = frozenset({*COMPARISONS, "stop_gradient", "sign", "floor", "rint"})
+
 # These are JAX's primitives of the same names.
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": jnp.add,

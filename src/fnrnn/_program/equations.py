@@ -4,27 +4,26 @@ import enum
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
-from jax.extend.core import Literal, Primitive, jaxprs_in_params, primitives
 
 from fnrnn import _undocumented
+from fnrnn._program import linearity
+from fnrnn._program.linearity import is_inexact
+from fnrnn._program.primitives import KERNELS
+from fnrnn._undocumented import is_literal, jaxprs_in
 
-CALLS = frozenset({"jit", "closed_call"})
-CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
-KERNELS = frozenset({"fnrnn_kernel"})
-CHECKPOINTS = frozenset({"remat2", "checkpoint"})
 # `vmap` runs both sides of a `cond`, and draws other numbers from these generators.
 _MAPPABLE = (
-    {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}
+    _undocumented.primitive_names()
     | {"split", "stack", "unstack", "tile", "random_wrap", "random_unwrap", "pvary", "fnrnn_kernel"}
 ) - {"cond", "while", "scan", "rng_bit_generator", "rng_uniform"}
 _UNMAPPABLE_KEYS = ("key<rbg>", "key<urbg>")
 _LIBRARIES = [str(Path(jax.__file__).parent) + os.sep, str(Path(__file__).parents[1]) + os.sep]
-source_info_util.register_exclusion(_LIBRARIES[1])  # A message names the user's line, not ours.
+_undocumented.hide_from_messages(_LIBRARIES[1])  # A message names the user's line, not ours.
 
 
 class Varies(enum.IntEnum):
@@ -37,12 +36,22 @@ class Varies(enum.IntEnum):
 
 @dataclass(eq=False)
 class Value:
-    """An argument, a constant, or a result of its `producer`."""
+    """An argument, a `constant`, or a result of its `producer`.
+
+    A result `is_constant` if no operand of its producer has a gradient.
+    """
 
     aval: Any
     varies: Varies = Varies.NEVER
     constant: Any = None
     producer: "Equation | None" = field(default=None, repr=False)
+    is_constant: bool = False
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether a derivative can be taken with respect to it."""
+        is_fixed = self.is_constant or self.constant is not None
+        return not is_fixed and is_inexact(self.aval)
 
 
 @dataclass(eq=False)
@@ -62,16 +71,46 @@ class Equation:
     def params(self) -> Mapping[str, Any]:
         return self.original.params
 
-    @property
+    @cached_property
     def varies(self) -> Varies:
-        """That of its results. What `vmap` could change must stay in the loop, as a state does."""
+        """That of its results. What must stay in the loop counts as varying with the state."""
+        if self.why_it_stays:
+            return Varies.WITH_STATE
+        return max((value.varies for value in self.inputs), default=Varies.NEVER)
+
+    @cached_property
+    def why_it_stays(self) -> str | None:
+        """Why it may not leave the loop although it reads no state, if it may not.
+
+        This is the one rule for moving work. What reads only invariants is computed once, and what
+        reads inputs too is computed for many steps at once, under `vmap`. Both must give the
+        values and the derivatives that the loop gives.
+        """
         most = max((value.varies for value in self.inputs), default=Varies.NEVER)
-        stays = most is Varies.WITH_INPUT and not _is_mappable(self.original)
-        draws_anew = self.name == "rng_uniform"
-        return Varies.WITH_STATE if stays or draws_anew else most
+        if most is Varies.WITH_STATE:
+            return None
+        is_mapped = most is Varies.WITH_INPUT
+        if self.name == "rng_uniform" or (is_mapped and not _is_mappable(self.original)):
+            return f"the operation {self.name}"
+        # Outside the loop, the rule would meet the sum of all steps' gradients, and not each.
+        if (
+            any(v.varies is Varies.NEVER and v.has_gradient for v in self.inputs)
+            and not self.is_linear
+        ):
+            return "a custom derivative of a parameter that is not linear in the gradient"
+        return None
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether its derivative is linear in the gradient, as all but custom ones are."""
+        return linearity.has_linear_rules(self.original)
 
     def __call__(self, *arrays: Any) -> list[Any]:
         return _undocumented.bind(self.original, arrays)
+
+
+# Functions to call in place of some equations.
+Instead = Mapping[Equation, Callable[..., list[Any]]]
 
 
 class UnsupportedError(Exception):
@@ -80,16 +119,20 @@ class UnsupportedError(Exception):
     equation: Equation | None = None
 
     def __str__(self) -> str:
-        place = self.equation and source_info_util.summarize(self.equation.source)
+        place = self.equation and _undocumented.line_of(self.equation.source)
         return super().__str__() + (f", at {place}" if place else "")
 
 
 def flatten(
-    jaxpr: Any, arguments: Sequence[Value], calls: frozenset[str], consts: Sequence[Value] = ()
+    jaxpr: Any,
+    arguments: Sequence[Value],
+    calls: frozenset[str],
+    consts: Sequence[Value] = (),
+    found: list[Equation] | None = None,
 ) -> list[Value]:
     """The results of a jaxpr, with the primitives in `calls` replaced by their bodies.
 
-    `consts`, if given, stand for the jaxpr's own.
+    `consts`, if given, stand for the jaxpr's own. `found` gets every equation, in order.
     """
 
     def visit(closed: Any, arguments: Sequence[Value], source: Any, consts: Any = ()) -> Any:
@@ -99,20 +142,24 @@ def flatten(
         values = dict(zip((*body.constvars, *body.invars), (*consts, *arguments), strict=True))
 
         def read(atoms: Iterable[Any]) -> list[Value]:
-            return [
-                Value(a.aval, constant=a.val) if isinstance(a, Literal) else values[a]
-                for a in atoms
-            ]
+            return [Value(a.aval, constant=a.val) if is_literal(a) else values[a] for a in atoms]
 
         for original in body.eqns:
             equation = Equation(original, read(original.invars), [], source or original.source_info)
-            if equation.name in calls and (inner := _body(equation)) is not None:
+            if equation.name in calls and (inner := body_of(equation)) is not None:
                 source_of_all = equation.source if _is_library(inner) else None
                 results = visit(inner, equation.inputs, source_of_all)
             else:
-                varies = equation.varies
-                results = [Value(v.aval, varies, None, equation) for v in original.outvars]
+                is_constant = not original.effects and not any(
+                    v.has_gradient for v in equation.inputs
+                )
+                results = [
+                    Value(v.aval, equation.varies, producer=equation, is_constant=is_constant)
+                    for v in original.outvars
+                ]
                 equation.outputs = results
+                if found is not None:
+                    found.append(equation)
             values.update(zip(original.outvars, results, strict=True))
         return read(body.outvars)
 
@@ -138,15 +185,19 @@ def needed(results: Iterable[Value], given: Mapping[Value, Any] | None = None) -
 def compute(
     results: Sequence[Value],
     given: Mapping[Value, Any],
-    instead: Mapping[Equation, Callable[..., list[Any]]] | None = None,
+    instead: Instead | None = None,
+    equations: Sequence[Equation] | None = None,
 ) -> list[Any]:
-    """The arrays of `results`. Some equations may have a function to call `instead`."""
+    """The arrays of `results`. Some equations may have a function to call `instead`.
+
+    It runs the `equations`, or if there are none, those that are needed.
+    """
     arrays = dict(given)
 
     def read(values: Sequence[Value]) -> list[Any]:
         return [arrays.get(value, value.constant) for value in values]
 
-    for equation in needed(results, given):
+    for equation in equations or needed(results, given):
         outputs = (instead or {}).get(equation, equation)(*read(equation.inputs))
         for value, array in zip(equation.outputs, outputs, strict=True):
             arrays.setdefault(value, array)
@@ -156,7 +207,7 @@ def compute(
 def _is_mappable(original: Any) -> bool:
     """Whether `vmap` over the steps gives what a loop over them gives."""
     name = original.primitive.name
-    bodies = () if name in KERNELS else jaxprs_in_params(original.params)
+    bodies = () if name in KERNELS else jaxprs_in(original.params)
     return (
         name in _MAPPABLE
         and all(str(v.aval.dtype) not in _UNMAPPABLE_KEYS for v in original.invars)
@@ -164,11 +215,12 @@ def _is_mappable(original: Any) -> bool:
     )
 
 
-def _body(equation: Equation) -> Any:
+def body_of(equation: Equation) -> Any:
+    """The jaxpr that a call runs. One of fnrnn's kernels may have none."""
     params = equation.params
     if equation.name in KERNELS:
         return params["op"].body(params["axes"], [value.aval for value in equation.inputs])
-    return params.get("call_jaxpr") or params["jaxpr"]
+    return params["call_jaxpr"] if "call_jaxpr" in params else params["jaxpr"]
 
 
 def _is_library(closed: Any) -> bool:

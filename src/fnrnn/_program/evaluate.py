@@ -16,10 +16,16 @@ class Values:
     Args:
         leaves: For each kind of leaf, its arrays. The first of them all gives the leading axes.
         known: Results that are not to be computed, such as those of the products.
+        products: Else, for each matrix, the function that multiplies by it.
     """
 
-    def __init__(self, leaves: Mapping[str, Sequence[Any]], known: Mapping[Node, Array]) -> None:
-        self._leaves = leaves
+    def __init__(
+        self,
+        leaves: Mapping[str, Sequence[Any]],
+        known: Mapping[Node, Array],
+        products: Sequence[Callable[[Array], Array]] = (),
+    ) -> None:
+        self._leaves, self._products = leaves, products
         self._model = next(iter(leaves.values()))[0]
         # A constant is a scalar here, and a repeated element has a last axis of 1.
         self._values: dict[Node, Any] = dict(known)
@@ -47,6 +53,8 @@ class Values:
         if node.op == "largest" and node.args[0].is_whole and node.args[0].node.op == "neg":
             # LLVM would fuse the negation into the operand, and round that apart from its copies.
             return -_groups(node.width, self._full(*node.args[0].node.args)).min(-1)
+        if node.op == "product":
+            return self._products[node.detail](self._full(*node.args))
         if node.op == "custom":
             return node.detail.function(*map(self._full, node.args[1:]))
         return _STRUCTURE[node.op](node.width, *map(self._full, node.args))

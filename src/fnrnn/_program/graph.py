@@ -14,6 +14,7 @@ Booleans are 0 and 1. A node's `op` is one of these, or a name in `elementwise.O
 | custom | Its value, then what that is a function of | A `Custom` |
 """
 
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -64,11 +65,12 @@ class View(NamedTuple):
 
 
 class Graph:
-    """Makes nodes, each only once."""
+    """Makes nodes, each only once. A cached program's graph grows in any thread that traces it."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
         self.nodes: list[Node] = []
+        self.lock = threading.RLock()
         self._known: dict[Hashable, Node] = {}
 
     def node(self, op: str, width: int, *args: View, detail: Any = None) -> View:
@@ -142,10 +144,11 @@ class Graph:
     def _find(self, op: str, width: int, args: tuple[View, ...], detail: Any) -> View:
         # By its text, since -0.0 equals 0.0 and NaN equals nothing.
         key = (op, width, args, repr(detail) if op == "constant" else detail)
-        if key not in self._known:
-            self._known[key] = Node(op, width, args, detail, len(self.nodes))
-            self.nodes.append(self._known[key])
-        return View(self._known[key], 0, width)
+        with self.lock:
+            if key not in self._known:
+                self._known[key] = Node(op, width, args, detail, len(self.nodes))
+                self.nodes.append(self._known[key])
+            return View(self._known[key], 0, width)
 
 
 def order(views: Iterable[View], is_given: Callable[[View], bool] = lambda _: False) -> list[Node]:

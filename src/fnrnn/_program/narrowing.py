@@ -5,14 +5,14 @@ throughout, which lets the kernel fuse its operations and divide its units among
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fnrnn._program.elementwise import OPERATIONS
 from fnrnn._program.graph import Graph, Node, View, order
 
 
-def narrowed(graph: Graph, views: Sequence[View]) -> list[View]:
-    """`views`, computed by such nodes."""
+def narrowed(graph: Graph, views: Sequence[View], details: Mapping[Node, int]) -> list[View]:
+    """`views`, computed by such nodes in a new `graph`. Some nodes get new `details` there."""
     nodes = order(views)
     read: dict[Node, list[View]] = defaultdict(list)
     for view in views:
@@ -30,7 +30,8 @@ def narrowed(graph: Graph, views: Sequence[View]) -> list[View]:
 
     for piece in (piece for node in nodes for piece in pieces[node]):
         args = map(find, _arguments(piece))
-        made[piece] = graph.node(piece.node.op, piece.width, *args, detail=piece.node.detail)
+        detail = details.get(piece.node, piece.node.detail)
+        made[piece] = graph.node(piece.node.op, piece.width, *args, detail=detail)
     return list(map(find, views))
 
 

@@ -1,7 +1,11 @@
-"""Products with matrices that no step changes. Those of one operand become one."""
+"""Products with matrices that no step changes. Those of one operand become one.
+
+They stay apart if a loss could have a gradient for one and none for the other. The absent gradient
+would otherwise become zeros, and be multiplied.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,9 +14,10 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
+from fnrnn._program import reach
 from fnrnn._program.equations import Equation, UnsupportedError, Value, Varies
 from fnrnn._program.graph import Graph, Node, View
-from fnrnn._program.program import Matrix
+from fnrnn._program.program import Matrix, Program
 from fnrnn._program.structure import keep_rows
 from fnrnn._program.tensors import Tensor, dense, gather, nodes_of, runs
 
@@ -20,6 +25,7 @@ from fnrnn._program.tensors import Tensor, dense, gather, nodes_of, runs
 class Piece(NamedTuple):
     """Some rows of a weight: `value` with its `axes` in order, as `shape`, cut to `columns`."""
 
+    equation: Equation
     value: Value
     axes: tuple[int, ...]
     shape: tuple[int, int]
@@ -69,12 +75,38 @@ def _lie_transposed(pieces: Sequence[Piece]) -> bool:
     return all(piece.axes[0] > 0 for piece in pieces)
 
 
-class Products:
-    """A step's products. `own_sequence` gives one the part of an input that it reads."""
+def groups_by_gradient(
+    program: Program, weights: Sequence[Sequence[Piece]]
+) -> dict[Equation, Hashable]:
+    """For each product's equation, the results whose gradients reach it."""
+    after, outputs = program.differentiable
+    reaching: dict[Equation, set[int]] = {p.equation: set() for pieces in weights for p in pieces}
+    for number, result in enumerate((*after, *outputs)):
+        for view in reach.reached([result], after, by_gradients=True):
+            start = 0
+            for piece in weights[view.node.detail] if view.node.op == "product" else ():
+                if start < view.stop and view.start < start + piece.shape[0]:
+                    reaching[piece.equation].add(number)
+                start += piece.shape[0]
+    return {equation: frozenset(results) for equation, results in reaching.items()}
 
-    def __init__(self, graph: Graph, own_sequence: Callable[[View], View]) -> None:
+
+class Products:
+    """A step's products.
+
+    Args:
+        own_sequence: Gives a product the part of an input that it reads.
+        groups: Equations in different groups are not merged.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        own_sequence: Callable[[View], View],
+        groups: Mapping[Equation, Hashable],
+    ) -> None:
         self.all: list[Product] = []
-        self._graph, self._own_sequence = graph, own_sequence
+        self._graph, self._own_sequence, self._groups = graph, own_sequence, groups
         self._by_operand: dict[Any, Product] = {}
 
     def add(self, equation: Equation, operand: Tensor) -> Tensor:
@@ -94,9 +126,8 @@ class Products:
         count = math.prod(operand.places.shape[axis] for axis in heads)
         own_summed, own_heads, own_free = _axes(equation, 1 - side)
         depth = len(places) // count
-        piece = Piece(
-            weight, (*own_heads, *own_free, *own_summed), (weight.aval.size // depth, depth), []
-        )
+        axes = (*own_heads, *own_free, *own_summed)
+        piece = Piece(equation, weight, axes, (weight.aval.size // depth, depth), [])
         total = graph.constant(0, piece.shape[0])
         for columns in self._by_origin(places) if count == 1 else [np.arange(len(places))]:
             own = [(int(columns[a]), int(columns[b - 1]) + 1) for a, b in runs(columns[:depth])]
@@ -115,7 +146,8 @@ class Products:
 
     def _multiply(self, operand: View, piece: Piece, heads: int, precision: Any) -> View:
         # Each head's outputs must stay together, so those products are not merged.
-        key = (operand, precision, len(self.all) if heads > 1 else None)
+        group = len(self.all) if heads > 1 else self._groups.get(piece.equation)
+        key = (operand, precision, group)
         if key not in self._by_operand:
             is_of_input = operand.node.op == "sequence"
             operand = self._own_sequence(operand) if is_of_input else operand

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from jax.lax import PrecisionLike
 
-from fnrnn._program import saving
+from fnrnn._program import reach, saving
 from fnrnn._program.graph import Graph, Node, View, order
+from fnrnn._program.reach import Operand
 
 Views = tuple[View, ...]
 
@@ -52,9 +53,9 @@ class Backward(NamedTuple):
     operands: Views
 
 
-# Given the new states' and the outputs' gradients, or None for one that is known to be zero, it
-# returns the fields of `Backward` from `d_before` on. They may read any value of the forward pass.
-Derive = Callable[[Views, Sequence[View | None]], Sequence[Sequence[View]]]
+# Given the new states' and the outputs' gradients, or None for one that is absent, it returns the
+# fields of `Backward` from `d_before` on. They may read any value of the forward pass.
+Derive = Callable[[Sequence[View | None], Sequence[View | None]], Sequence[Sequence[View]]]
 
 
 class Program:
@@ -83,13 +84,41 @@ class Program:
         self.differentiable = results
         self.after, self.outputs = (self._bare(views) for views in results)
         self.backward = functools.cache(self._backward)
+        self.operands_of = functools.cache(self._operands_of)
+        self._saved: Views | None = None
 
     @property
     def states(self) -> tuple[int, ...]:
         return tuple(view.width for view in self.after)
 
-    @functools.cached_property
+    @property
     def saved(self) -> Views:
+        with self.graph.lock:  # The passes of all threads must agree on it.
+            if self._saved is None:
+                self._saved = self._choose_saved()
+            return self._saved
+
+    @functools.cached_property
+    def nonlinear_rules(self) -> list[frozenset[Operand]]:
+        """For each custom derivative that is not linear, the arrays that its function reads."""
+        after, outputs = self.differentiable
+        return [
+            reach.operands_among(reach.reached(node.args, after, by_gradients=False))
+            for node in order((*after, *outputs))
+            if node.op == "custom" and not node.detail.equation.is_linear
+        ]
+
+    def _operands_of(self, by_gradients: bool) -> list[frozenset[Operand]]:
+        """For each final state and then each output, the arrays that it depends on."""
+        after, outputs = self.differentiable
+        # A masked step hands its state on.
+        finals = [self.graph.leaf("state", index, view.width) for index, view in enumerate(after)]
+        return [
+            reach.operands_among(reach.reached([view], after, by_gradients))
+            for view in (*finals, *outputs)
+        ]
+
+    def _choose_saved(self) -> Views:
         forward = set(order((*self.after, *self.outputs)))
         roots = [view for views in self._derived((True,) * len(self.outputs)) for view in views]
         states = [view for view in dict.fromkeys(self.after) if view not in self.outputs]
@@ -103,8 +132,8 @@ class Program:
     def homes(self) -> Views:
         return tuple(self._kept[view] for view in self.after)
 
-    def _backward(self, live: tuple[bool, ...]) -> Backward:
-        """`live` says which outputs have a gradient."""
+    def _backward(self, live: tuple[bool, ...], dead_states: tuple[int, ...] = ()) -> Backward:
+        """`live` says which outputs have a gradient. The `dead_states` have none at any step."""
 
         def if_kept(view: View) -> View | None:
             for kept, leaf in self._kept.items() if view.node.args else ():
@@ -112,7 +141,8 @@ class Program:
                     return self.graph.part(leaf, view.start - kept.start, view.width)
             return None
 
-        return Backward(*(tuple(self.graph.rebuild(v, if_kept)) for v in self._derived(live)))
+        derived = self._derived(live, dead_states)
+        return Backward(*(tuple(self.graph.rebuild(views, if_kept)) for views in derived))
 
     @functools.cached_property
     def _kept(self) -> dict[View, View]:
@@ -125,7 +155,7 @@ class Program:
             kept.setdefault(view, self.graph.leaf("output", index, view.width))
         return kept
 
-    def _derived(self, live: tuple[bool, ...]) -> list[Views]:
+    def _derived(self, live: tuple[bool, ...], dead_states: tuple[int, ...] = ()) -> list[Views]:
         graph, (after, outputs) = self.graph, self.differentiable
         d_after = [graph.leaf("d_state", index, view.width) for index, view in enumerate(after)]
         d_outputs: list[View | None] = []
@@ -135,7 +165,11 @@ class Program:
                 state = after.index(view)
                 d_after[state], gradient = graph.apply("add", d_after[state], gradient), None
             d_outputs.append(gradient)
-        return [self._bare(views) for views in (d_after, *self._derive(tuple(d_after), d_outputs))]
+        seeds = [
+            None if view.node.op == "d_state" and index in dead_states else view
+            for index, view in enumerate(d_after)
+        ]
+        return [self._bare(views) for views in (d_after, *self._derive(seeds, d_outputs))]
 
     def _bare(self, views: Sequence[View]) -> Views:
         """`views`, without the nodes that only steer derivatives."""

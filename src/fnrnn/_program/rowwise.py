@@ -14,10 +14,6 @@ from jax.sharding import AbstractMesh
 from fnrnn._program import structure
 from fnrnn._program.elementwise import PRIMITIVES
 from fnrnn._program.equations import (
-    CALLS,
-    CHECKPOINTS,
-    CUSTOM_CALLS,
-    KERNELS,
     Equation,
     UnsupportedError,
     Value,
@@ -25,6 +21,7 @@ from fnrnn._program.equations import (
     needed,
 )
 from fnrnn._program.graph import Graph, View
+from fnrnn._program.primitives import CALLS, CHECKPOINTS, CUSTOM_CALLS, KERNELS
 from fnrnn._program.tensors import Tensor, dense, gather, thin, together
 
 _RENAMED = {"add_any": "add", "and": "min", "or": "max", "xor": "ne"}
@@ -42,7 +39,8 @@ _EXPANDED: dict[str, Callable[..., Any]] = {
     "tan": lambda x: lax.sin(x) / lax.cos(x),
     "atan": lambda x: lax.atan2(x, jnp.ones_like(x)),
     "sinh": lambda x: _half_expm1(x) - _half_expm1(-x),
-    "cosh": lambda x: _half_expm1(x) + _half_expm1(-x) + 1,
+    "cosh": lambda x: _cosh(x),
+    "log2": lambda x: lax.log(x) / math.log(2),
     "clamp": lambda low, x, high: jnp.where(
         ((x > low) & (x < high)) | (x != x),
         x,
@@ -183,6 +181,11 @@ def _elementwise(graph: Graph, equation: Equation, *views: View) -> View | None:
         exponent = views[1].node.detail
         if exponent.is_integer() and abs(exponent) <= 8:
             return _power(graph, views[0], int(exponent))
+    if name == "pow" and jnp.issubdtype(equation.inputs[1].aval.dtype, jnp.integer):
+        return inline(graph, _to_an_integer_power, *views)
+    if name == "log" and views[0].node.op == "logistic":
+        (argument,) = views[0].node.args
+        return inline(graph, _log_logistic, graph.part(argument, views[0].start, views[0].width))
     return graph.apply(_own_operation(equation) or _RENAMED.get(name, name), *views)
 
 
@@ -190,6 +193,23 @@ def _half_expm1(x: Array) -> Array:
     """By way of a square, since `expm1(x)` overflows before its half does."""
     root = lax.expm1(0.5 * x)
     return root * (0.5 * root + 1)
+
+
+def _cosh(x: Array) -> Array:
+    """From the sinh of half of `x`. The slopes of two exponentials would cancel near 0."""
+    half = _half_expm1(0.5 * x) - _half_expm1(-0.5 * x)
+    return 1 + 2 * half * half
+
+
+def _log_logistic(x: Array) -> Array:
+    """Without the logistic itself, which is 0 below -87, where its logarithm has a slope of 1."""
+    is_negative = x < 0
+    return jnp.where(is_negative, x, 0) - lax.log1p(lax.exp(jnp.where(is_negative, x, -x)))
+
+
+def _to_an_integer_power(x: Array, exponent: Array) -> Array:
+    """As in JAX, an exponent of 0 gives a slope of 0, and not 0 times `x**-1`."""
+    return lax.pow(jnp.where(exponent == 0, 1, x), lax.stop_gradient(exponent))
 
 
 def _power(graph: Graph, x: View, exponent: int) -> View:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fnrnn._program.equations import Equation, UnsupportedError
+from fnrnn._program.primitives import UNCHANGED
 from fnrnn._program.tensors import Rows, Tensor, row_shape, together
 
 Moved = tuple[Any, Rows]
-_UNCHANGED = ("copy", "name", "pvary", "reshard", "sharding_constraint")
 
 
 def move(equation: Equation, tensors: list[Tensor]) -> list[Tensor]:
@@ -139,5 +139,5 @@ RULES: dict[str, Callable[..., Moved]] = {
     "tile": _tile,
     "rev": _reverse,
     "pad": _pad,
-    **dict.fromkeys(_UNCHANGED, lambda _, rows, places: (places, rows)),
+    **dict.fromkeys(UNCHANGED, lambda _, rows, places: (places, rows)),
 }

@@ -1,27 +1,17 @@
-"""From a traced step to a program, and from the step's arrays to the program's."""
+"""From a traced step to a program."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from fnrnn._program import custom, rowwise, structure
-from fnrnn._program.custom import to_rows
-from fnrnn._program.derivative import gradients
-from fnrnn._program.equations import (
-    CUSTOM_CALLS,
-    Equation,
-    UnsupportedError,
-    Value,
-    Varies,
-    needed,
-)
-from fnrnn._program.graph import Graph, View, order
-from fnrnn._program.narrowing import narrowed
-from fnrnn._program.products import Piece, Products, is_with_matrix, join
-from fnrnn._program.program import Matrix, Program, Views
+from fnrnn._program import custom, rowwise
+from fnrnn._program.assembly import assemble
+from fnrnn._program.equations import Equation, UnsupportedError, Value, Varies, needed
+from fnrnn._program.graph import Graph, View
+from fnrnn._program.primitives import CUSTOM_CALLS
+from fnrnn._program.products import Piece, Products, groups_by_gradient, is_with_matrix
+from fnrnn._program.program import Program
 from fnrnn._program.step import Step
 from fnrnn._program.tensors import Rows, Tensor, dense, gather, row_shape, row_width
 
@@ -57,38 +47,6 @@ class Translation(NamedTuple):
         """The batch axes of the program's arrays."""
         return tuple(size for size in self.batch if size != 1)
 
-    @property
-    def computes_on_inputs(self) -> bool:
-        """Whether JAX does arithmetic on the inputs before the program gets them."""
-        equations = needed(source.value for source in self.sequences)
-        return any(e.varies and e.name not in structure.RULES for e in equations)
-
-    def arrays(
-        self, consts: Sequence[Any], xs: Sequence[Any], length: int
-    ) -> tuple[list[Array], list[Array], list[Array]]:
-        """The program's sequences, invariants and weights.
-
-        What all rows share has a size of 1 on each batch axis.
-        """
-        step, dtype, front = self.step, self.program.graph.dtype, self.front
-
-        def laid_out(source: Source, array: Any, *steps: int) -> Array:
-            if source.rows:
-                rows = (*range(len(steps)), *(row + len(steps) for row in source.rows))
-                return to_rows(array, rows, (*steps, *front), dtype)[..., source.features]
-            shape = (*steps, *[1] * len(front), source.value.aval.size)
-            return jnp.reshape(array, shape).astype(dtype)[..., source.features]
-
-        inputs = step.sequences([source.value for source in self.sequences], consts, xs)
-        values = [part.value for part in (*self.rows, *(p for own in self.weights for p in own))]
-        fixed = dict(zip(values, step.invariants(values, consts), strict=True))
-        sequences = [laid_out(s, a, length) for s, a in zip(self.sequences, inputs, strict=True)]
-        return (
-            sequences or [jnp.zeros((length, *front, 1), dtype)],
-            [laid_out(source, fixed[source.value]) for source in self.rows],
-            [join(pieces, fixed) for pieces in self.weights],
-        )
-
 
 def translate(step: Step, least_batch: tuple[int, ...]) -> Translation:
     """The program with the most batch axes that the step keeps apart, `least_batch` among them.
@@ -107,26 +65,51 @@ def translate(step: Step, least_batch: tuple[int, ...]) -> Translation:
     sizes = (size for value in values for size in getattr(value.aval, "shape", ()))
     if not all(isinstance(size, int) for size in sizes) or not all(aval.size for aval in avals):
         raise UnsupportedError("arrays that are empty or of symbolic size")
+    if any(value.varies and _is_partial_sum(value) for value in values):
+        raise UnsupportedError("arrays that are reduced or unreduced over a mesh")
     shape = max((value.aval.shape for value in step.states), key=len)
     errors = []
     # States with no axis of features come last, since a state's last axis is far more often that.
     for rank in (*reversed(range(len(least_batch), len(shape))), len(shape)):
         if all(aval.shape[:rank] == shape[:rank] for aval in avals):
             try:
-                return _Translator(step, shape[:rank], *dtypes).run(equations)
+                return _with_batch(step, equations, shape[:rank], *dtypes)
             except UnsupportedError as error:
                 errors.append(error)
     places = {equation: index for index, equation in enumerate(equations)}
     raise max(errors, key=lambda error: places.get(error.equation, len(places)))
 
 
+def _is_partial_sum(value: Value) -> bool:
+    """Whether each device holds a term of it, or will hold one of its gradient."""
+    spec = getattr(getattr(value.aval, "sharding", None), "spec", None)
+    return spec is not None and bool(spec.unreduced or spec.reduced)
+
+
+def _with_batch(
+    step: Step, equations: list[Equation], batch: tuple[int, ...], dtype: np.dtype
+) -> Translation:
+    """Only a program shows which products may not be merged. If any were, translate again."""
+    translation = _Translator(step, batch, dtype, groups={}).run(equations)
+    groups = groups_by_gradient(translation.program, translation.weights)
+    if all(len({groups[p.equation] for p in pieces}) == 1 for pieces in translation.weights):
+        return translation
+    return _Translator(step, batch, dtype, groups).run(equations)
+
+
 class _Translator:
-    def __init__(self, step: Step, batch: tuple[int, ...], dtype: np.dtype) -> None:
+    def __init__(
+        self,
+        step: Step,
+        batch: tuple[int, ...],
+        dtype: np.dtype,
+        groups: Mapping[Equation, Hashable],
+    ) -> None:
         self.step, self.batch, self.graph = step, batch, Graph(dtype)
         self.rows = tuple(axis for axis, size in enumerate(batch) if size != 1)
         self.front = tuple(batch[axis] for axis in self.rows)
         self.sources: list[Source] = []
-        self.products = Products(self.graph, self._own_sequence)
+        self.products = Products(self.graph, self._own_sequence, groups)
         self.outer: dict[tuple[Value, Rows, bool], Tensor] = {}
         self.known: dict[Value, Tensor] = {}
         for index, value in enumerate(step.states):
@@ -146,6 +129,9 @@ class _Translator:
 
     def _visit(self, equation: Equation) -> None:
         inputs = equation.inputs
+        if equation.varies is Varies.WITH_INPUT and not equation.is_linear:
+            # JAX may need it too, and two copies of the rule would each get a part of the gradient.
+            return
         rows = next((self.known[value].rows for value in inputs if value in self.known), None)
         if is_with_matrix(equation):
             operand = max(inputs, key=lambda value: value.varies)
@@ -154,7 +140,7 @@ class _Translator:
             results = [self.products.add(equation, self._read(operand, self.rows, False))]
         elif rows is None:
             if equation.varies is Varies.WITH_STATE:
-                raise UnsupportedError(f"the operation {equation.name}")
+                raise UnsupportedError(equation.why_it_stays or f"the operation {equation.name}")
             return
         else:
             looks_into = rowwise.is_elementwise(equation)
@@ -223,58 +209,13 @@ class _Translator:
         return gather(self.graph, np.broadcast_to(places, row_shape(value.aval.shape, self.rows)))
 
     def _finish(self, results: list[View]) -> Translation:
-        """Number what the results need, and leave the rest behind."""
-        nodes, graph = order(results), Graph(self.graph.dtype)
-
-        def renumber(op: str, table: Sequence[Any]) -> list[Any]:
-            own = [node for node in nodes if node.op == op]
-            entries = [table[node.detail] for node in own]
-            for index, node in enumerate(own):
-                node.detail = index
-            return entries
-
-        sequences, rows = (renumber(op, self.sources) for op in ("sequence", "row"))
-        products = renumber("product", self.products.all)
-        matrices = [product.matrix() for product in products]
-        results, count = narrowed(graph, results), len(self.step.states)
-        after, outputs = tuple(results[:count]), tuple(results[count:])
-        widths = [[s.features.stop - s.features.start for s in own] for own in (sequences, rows)]
-        widths = (widths[0] or [1], widths[1])
-
-        def derive(d_after: Views, d_outputs: Sequence[View | None]) -> list[list[View]]:
-            seeds = list(zip((*after, *outputs), (*d_after, *d_outputs), strict=True))
-            return _backward(graph, seeds, ([view.width for view in after], *widths), matrices)
-
-        program = Program("scan", graph, widths, matrices, (after, outputs), derive)
-        weights = [product.pieces for product in products]
-        return Translation(self.step, program, self.batch, sequences, rows, weights)
-
-
-def _backward(
-    graph: Graph,
-    seeds: list[tuple[View, View | None]],
-    widths: tuple[list[int], list[int], list[int]],
-    matrices: list[Matrix],
-) -> list[list[View]]:
-    totals = gradients(graph, seeds)
-    sources = [matrix.source for matrix in matrices]
-
-    def of_leaf(op: str, index: int, width: int) -> View:
-        leaf, zeros = graph.leaf(op, index, width).node, graph.constant(0, width)
-        return zeros if op == "sequence" and index in sources else totals.get(leaf, zeros)
-
-    leaves = [
-        [of_leaf(op, *pair) for pair in enumerate(own)]
-        for op, own in zip(("state", "sequence", "row"), widths, strict=True)
-    ]
-    d_products = [graph.constant(0, matrix.outputs) for matrix in matrices]
-    operands = [
-        graph.constant(0, m.inputs)
-        if m.source is None
-        else graph.leaf("sequence", m.source, m.inputs)
-        for m in matrices
-    ]
-    for node in totals:
-        if node.op == "product":
-            d_products[node.detail], operands[node.detail] = totals[node], node.args[0]
-    return [*leaves, d_products, operands]
+        count, matrices = len(self.step.states), [p.matrix() for p in self.products.all]
+        kept = assemble(self.graph, results[:count], results[count:], matrices)
+        return Translation(
+            self.step,
+            kept.program,
+            self.batch,
+            sequences=[self.sources[index] for index in kept.sequences],
+            rows=[self.sources[index] for index in kept.rows],
+            weights=[self.products.all[index].pieces for index in kept.matrices],
+        )

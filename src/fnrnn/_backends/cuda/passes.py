@@ -65,7 +65,7 @@ def backward(
     wants_weights = any(linear.weight for own in flags.weights for linear in own)
     leaves = (tuple(map(bool, own)) for own in (flags.xs, flags.rows))
     wanted = rowwise.Wanted(wants_weights, wants_biases, *leaves)
-    code = rowwise.backward(program, d_out.live, wanted)
+    code = rowwise.backward(program, d_out.live, wanted, layer.dead_states)
     which, arguments = _prepare("backward", layer, inputs, code)
     reads = [
         ys[index] if op == "output" else _for_each_direction(layer, inputs.xs[index])

@@ -108,9 +108,12 @@ def forward(program: Program, saves: bool, has_biases: bool) -> Code:
 
 
 @lru_cache(maxsize=256)
-def backward(program: Program, live: tuple[bool, ...], wanted: Wanted) -> Code:
+def backward(
+    program: Program, live: tuple[bool, ...], wanted: Wanted, dead_states: tuple[int, ...] = ()
+) -> Code:
     """The backward step. Its `inputs` are the outputs and the plain sequences that it needs."""
-    units, inner, step = _units(program, True), recurrent(program), program.backward(live)
+    units, inner = _units(program, True), recurrent(program)
+    step = program.backward(live, dead_states)
     products = [
         [view] if wanted.weights or (m.source is not None and wanted.sequences[m.source]) else []
         for m, view in zip(program.matrices, step.d_products, strict=True)

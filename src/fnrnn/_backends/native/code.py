@@ -1,6 +1,6 @@
 """The kernel's form of one pass of one direction. csrc/program.h explains each field.
 
-Here a buffer is its name. A call need not have every buffer that its code names.
+Here a buffer is its name, and None is no buffer.
 """
 
 import enum
@@ -9,6 +9,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 NONE = -1
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """The names of a call's arguments and results, and of those that only other calls have.
+
+    Any other name is a mistake. Taken for an absent buffer, it would lose a bias or a gradient.
+    """
+
+    present: tuple[str, ...]
+    absent: frozenset[str]
+
+    def number(self, name: str | None) -> int:
+        if name is None or name in self.absent:
+            return NONE
+        if name not in self.present:
+            raise KeyError(f"The kernel's code names a buffer {name!r}, which its pass never has.")
+        return self.present.index(name)
+
+    def has(self, name: str) -> bool:
+        return self.number(name) != NONE
 
 
 class Kind(enum.IntEnum):
@@ -50,9 +71,9 @@ class State(NamedTuple):
     initial: str
     reset: str
     home: Operand
-    d_final: str
+    d_final: str | None
     last: str
-    d_reset: str
+    d_reset: str | None
 
 
 class Product(NamedTuple):
@@ -64,8 +85,8 @@ class Product(NamedTuple):
     weight: str
     first: int
     bias: str
-    d_weight: str
-    d_bias: str
+    d_weight: str | None
+    d_bias: str | None
     x: Operand
     y: Operand
     dx: Operand
@@ -103,13 +124,12 @@ class Code(NamedTuple):
 
 
 def encode(
-    code: Code, reverse: bool, restarts: str, buffers: Sequence[str], opcodes: Sequence[str]
+    code: Code, reverse: bool, restarts: str, buffers: Buffers, opcodes: Sequence[str]
 ) -> list[int]:
     """The words of a `Program`. A buffer that the call lacks becomes none."""
     tables: dict[Table, int] = {}
-    numbers = {name: number for number, name in enumerate(buffers)}
 
-    def words(values: Iterable[object]) -> list[int]:
+    def words(values: Iterable[Operand | int | str | None]) -> list[int]:
         found: list[int] = []
         for value in values:
             if value is NOWHERE:
@@ -117,7 +137,7 @@ def encode(
             elif isinstance(value, Operand):
                 found += [tables.setdefault(value.table, len(tables)), value.offset]
             else:
-                found.append(value if isinstance(value, int) else numbers.get(str(value), NONE))
+                found.append(value if isinstance(value, int) else buffers.number(value))
         return found
 
     states = list(map(words, code.states))

@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array
 
 from fnrnn._backends.native import library, passes
-from fnrnn._backends.native.code import NONE, Code, encode
+from fnrnn._backends.native.code import Buffers, Code, encode
 from fnrnn._backends.problem import Inputs, Layer, Linear, Outputs, Saved
 from fnrnn._cells.cell import Arrays
 from fnrnn._checks import is_float
+from fnrnn._program.graph import order
+from fnrnn._program.program import Program
 
 # In multiply-adds, about 30 ms on two cores. To change threads and back can take 0.2 ms.
 _LONG_CALL = 2_000_000_000
@@ -47,11 +49,11 @@ def backward(
     arguments = {"output": ys, "d_output": d_out.ys, "d_final": d_out.states}
     # The directions may run at once, so each has its own gradients of what they share.
     types = {"d_sequence": (like.xs,) * count, "d_row": (like.rows,) * count}
-    types |= {"last": inputs.states, "d_reset": like.reset_states}
+    types |= {"last": inputs.states, "d_reset": _or_absent(like.reset_states, inputs.states)}
     types |= {f"d_{name}": arrays for name, arrays in _weights(layer, like).items()}
 
-    def code(direction: int, names: frozenset[str]) -> Code:
-        return passes.backward(layer, direction, d_out.live, names)
+    def code(direction: int, buffers: Buffers) -> Code:
+        return passes.backward(layer, direction, d_out.live, buffers)
 
     results = _call(layer, inputs, arguments | {"saved": tuple(zip(saved))}, types, code)
     dxs, d_rows = (
@@ -61,7 +63,9 @@ def backward(
     pairs = zip(results["d_weight"], results["d_bias"], strict=True)
     d_weights = tuple(tuple(map(Linear, _as_stored(layer, dw), db)) for dw, db in pairs)
     dxs, d_weights = jax.tree.map(lambda d: d.astype(inputs.xs[0].dtype), (dxs, d_weights))
-    return Inputs(dxs, d_rows, results["last"], d_weights, results["d_reset"])
+    return Inputs(
+        dxs, d_rows, results["last"], d_weights, inputs.reset_states and results["d_reset"]
+    )
 
 
 def gelu(tanh: bool, x: Array, dy: Array | None = None) -> Array:
@@ -94,26 +98,26 @@ def _call(
     inputs: Inputs,
     others: Mapping[str, Any],
     like: Mapping[str, Any],
-    code: Callable[[int, frozenset[str]], Code],
+    code: Callable[[int, Buffers], Code],
 ) -> dict[str, Any]:
     """Run a pass, whose results are shaped `like` these pytrees."""
     info, front, axis = library.kernel_info(), inputs.front, layer.time_axis
     assert info.instruction_set is not None
     own = {"sequence": inputs.xs, "row": inputs.rows, "state": inputs.states}
-    own |= {"reset": inputs.reset_states, "restarts": inputs.restarts}
+    own |= {"reset": _or_absent(inputs.reset_states, inputs.states)}
+    own |= {"restarts": _or_absent(inputs.restarts, layer.reverse)}
     own |= {"lengths": inputs.lengths, "mask": inputs.mask}
     stored = _weights(layer, inputs)
     dtype = next((weight.dtype for weight in jax.tree.leaves(stored["weight"])), jnp.float32)
     arguments = _named(stored | {"bias": jax.tree.map(_widen, stored["bias"])})
     shared = layer.shares_weights * len(arguments)
     arguments |= _named(jax.tree.map(_widen, {**own, **others}))
-    per_step = sum(
-        m.outputs * (m.inputs // m.heads + _ACTIVATION_COST) for m in layer.program.matrices
-    )
     steps = layer.repeats * layer.members * len(layer.reverse) * math.prod(front)
-    arguments |= _ballast(inputs.xs[0], steps * per_step)
+    arguments |= _ballast(inputs.xs[0], steps * _cost(layer.program))
     types = {name: jax.ShapeDtypeStruct(a.shape, jnp.float32) for name, a in _named(like).items()}
-    buffers = [*arguments, *types]
+    slots = jax.tree.leaves_with_path([stored | own | dict(others), dict(like)], _is_none)
+    absent = frozenset(_name(path[1:]) for path, array in slots if array is None)
+    buffers = Buffers((*arguments, *types), absent)
     words = [
         layer.members,
         math.prod(front[:axis]),
@@ -122,10 +126,9 @@ def _call(
         shared,
     ]
     words += [len(layer.reverse), info.threads, "d_final" in others, _WEIGHT_TYPES.index(dtype)]
-    words += [buffers.index(name) if name in arguments else NONE for name in ("lengths", "mask")]
+    words += [buffers.number("lengths"), buffers.number("mask")]
     for d, reverse in enumerate(layer.reverse):
-        own_code = code(d, frozenset(types))
-        words += encode(own_code, reverse, f"restarts_{d}", buffers, library.opcodes())
+        words += encode(code(d, buffers), reverse, f"restarts_{d}", buffers, library.opcodes())
     program = np.array(words, np.int64)
     scratch = jax.ShapeDtypeStruct(
         (library.scratch_floats(info.instruction_set, program),), jnp.float32
@@ -138,6 +141,23 @@ def _call(
         program=program,
     )
     return jax.tree.map_with_path(lambda path, _: results[_name(path)], dict(like))
+
+
+def _cost(program: Program) -> int:
+    """That of one row's step, in multiply-adds. Any other operation counts as an activation."""
+    products = sum(m.outputs * (m.inputs // m.heads) for m in program.matrices)
+    nodes = order((*program.after, *program.outputs))
+    widths = (max(view.width for view in (node.whole, *node.args)) for node in nodes if node.args)
+    return products + _ACTIVATION_COST * sum(widths)
+
+
+def _or_absent(arrays: Any, like: Any) -> Any:
+    """`arrays`, or None for each of them, which has a name all the same."""
+    return jax.tree.map(lambda _: None, like) if arrays is None else arrays
+
+
+def _is_none(array: Any) -> bool:
+    return array is None
 
 
 def _ballast(x: Array, cost: int) -> dict[str, Array]:

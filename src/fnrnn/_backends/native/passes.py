@@ -6,9 +6,10 @@ A buffer's name ends in its direction, if it has one, and then in its index.
 import functools
 from collections.abc import Callable, Sequence
 
-from fnrnn._backends.native import library, shortcuts, staging
+from fnrnn._backends.native import shortcuts, staging
 from fnrnn._backends.native.code import (
     NOWHERE,
+    Buffers,
     Code,
     Instruction,
     Kind,
@@ -54,16 +55,19 @@ def forward(layer: Layer, direction: int, save: bool) -> Code:
 
 
 @functools.lru_cache(maxsize=256)
-def backward(layer: Layer, direction: int, live: tuple[bool, ...], results: frozenset[str]) -> Code:
-    """It computes only the gradients that have a buffer among `results`."""
+def backward(layer: Layer, direction: int, live: tuple[bool, ...], buffers: Buffers) -> Code:
+    """It computes only the gradients that have a buffer."""
     program, graph = layer.program, layer.program.graph
     own = _Pass(layer, direction, is_backward=True)
-    shortcut, groups = shortcuts.backward(layer, live), program.backward(live)[1:]
+    shortcut, groups = (
+        shortcuts.backward(layer, live),
+        program.backward(live, layer.dead_states)[1:],
+    )
     d_before, d_sequences, d_rows, d_products, operands = own.shortened(shortcut, *groups)
     sources = {matrix.source for matrix in program.matrices}
 
     def is_wanted(name: str, index: int | None) -> bool:
-        return f"{name}_{direction}_{index}" in results
+        return index is not None and buffers.has(f"{name}_{direction}_{index}")
 
     sinks = [(view, Operand(own.table("passed", index))) for index, view in enumerate(d_before)]
     for index, view in enumerate(d_sequences):
@@ -103,8 +107,9 @@ def backward(layer: Layer, direction: int, live: tuple[bool, ...], results: froz
     stages = own.stages(selection, sinks, lambda node, _, dx: products(node.detail, dx))
     homes = list(map(selection.place, program.homes))
     read = [place for stage in stages for step in stage.instructions for place, _ in step.reads]
+    written = {place.table for _, place in sinks}
     for table, _ in (*homes, *read, *xs.values()):
-        table.is_fetched = table.kind is Kind.SEQUENCE and table.index not in results
+        table.is_fetched = table.kind is Kind.SEQUENCE and table not in written
     return Code(own.states(homes), hoisted, stages)
 
 
@@ -118,7 +123,7 @@ class _Pass:
         return [shortcut.apply(self.program.graph, own) if shortcut else own for own in groups]
 
     def select(self, roots: Sequence[View]) -> Selection:
-        return Selection(roots, lambda node: self.table(node.op, node.detail), library.opcodes())
+        return Selection(roots, lambda node: self.table(node.op, node.detail))
 
     def stages(
         self,
@@ -143,8 +148,8 @@ class _Pass:
         """One for each of a matrix's heads."""
         matrix = self.program.matrices[index]
         outputs, inputs = matrix.outputs // matrix.heads, matrix.inputs // matrix.heads
-        names = self._names(index, "weight", "bias", "d_weight", "d_bias")
-        weight, bias, d_weight, d_bias = names
+        weight, bias = self._names(index, "weight", "bias")
+        d_weight, d_bias = self._gradient_names(index, "d_weight", "d_bias")
 
         def part(operand: Operand, start: int) -> Operand:
             return operand if operand is NOWHERE else operand.plus(start)
@@ -163,15 +168,17 @@ class _Pass:
 
     def states(self, homes: Sequence[Operand]) -> list[State]:
         def state(index: int, width: int) -> State:
-            initial, reset, *rest = self._names(
-                index, "state", "reset", "d_final", "last", "d_reset"
-            )
-            return State(width, initial, reset, homes[index], *rest)
+            initial, reset, last = self._names(index, "state", "reset", "last")
+            d_final, d_reset = self._gradient_names(index, "d_final", "d_reset")
+            return State(width, initial, reset, homes[index], d_final, last, d_reset)
 
         return [state(*pair) for pair in enumerate(self.program.states)]
 
     def _names(self, index: int, *kinds: str) -> list[str]:
         return [f"{kind}_{self.direction}_{index}" for kind in kinds]
+
+    def _gradient_names(self, index: int, *kinds: str) -> Sequence[str | None]:
+        return self._names(index, *kinds) if self.is_backward else [None] * len(kinds)
 
     def _table(self, kind: str, index: int) -> Table:
         """That of a kind of leaf, or of result."""

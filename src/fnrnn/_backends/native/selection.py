@@ -2,11 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from fnrnn._backends.native.code import Instruction, Kind, Operand, Table
+from fnrnn._backends.native.fusions import FUSIONS, Pair
 from fnrnn._program.elementwise import OPERATIONS
 from fnrnn._program.graph import Node, View, order
 
@@ -24,12 +25,9 @@ class Selection:
 
     Args:
         leaf: The table of a leaf.
-        opcodes: What the kernel has.
     """
 
-    def __init__(
-        self, roots: Sequence[View], leaf: Callable[[Node], Table], opcodes: Collection[str]
-    ) -> None:
+    def __init__(self, roots: Sequence[View], leaf: Callable[[Node], Table]) -> None:
         self._nodes, self._leaf = order(roots), leaf
         self._places: dict[Node, Operand] = {}
         self._copies: dict[Node, list[tuple[View, Operand]]] = defaultdict(list)
@@ -44,7 +42,7 @@ class Selection:
         self._fused: dict[Node, tuple[str, tuple[View, ...]] | None] = {}
         for node in reversed(self._nodes):
             if node not in self._fused:
-                self._fuse(node, opcodes)
+                self._fuse(node)
 
     def put(self, view: View, place: Operand) -> None:
         """Have `view` written to `place`."""
@@ -106,17 +104,15 @@ class Selection:
             self._places[node] = Operand(table)
         return self._places[node].plus(view.start)
 
-    def _fuse(self, node: Node, opcodes: Collection[str]) -> None:
+    def _fuse(self, node: Node) -> None:
         """Make one instruction of `node` and operands that nothing else reads, while one fits."""
         op, args = self._fused.get(node) or (node.op, node.args)
-        first, *_ = op.split("_")
-        for side, arg in enumerate(args[:2]):
-            is_first = side == 0 or first in ("add", "mul")
-            name = f"{arg.node.op}_{op if is_first else 'r' + op}"
-            if name in opcodes and arg.is_whole and len(self._reads[arg.node]) == 1:
+        for side, arg in enumerate(args):
+            name = FUSIONS.get(Pair(arg.node.op, op, side))
+            if name and arg.is_whole and len(self._reads[arg.node]) == 1:
                 others = (*args[:side], *args[side + 1 :])
                 self._fused[node], self._fused[arg.node] = (name, (*arg.node.args, *others)), None
-                return self._fuse(node, opcodes)
+                return self._fuse(node)
 
     def _added_products(self) -> set[Node]:
         """Let a product add itself to a shortcut's result, if nothing else reads either."""

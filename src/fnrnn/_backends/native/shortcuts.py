@@ -52,7 +52,10 @@ def backward(layer: Layer, live: tuple[bool, ...]) -> Shortcut | None:
     if not (cell := _cell(layer)):
         return None
     program, graph = layer.program, layer.program.graph
-    (values, (*_, before)), gradients = _step(layer, cell), program.backward(live)
+    (values, (*_, before)), gradients = (
+        _step(layer, cell),
+        program.backward(live, layer.dead_states),
+    )
     assert program.saved == tuple(
         values[n] for n in itertools.chain(_SAVED[cell.name], cell.states[1:])
     )

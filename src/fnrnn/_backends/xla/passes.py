@@ -6,7 +6,7 @@ single products after the backward loop, which on a mesh also puts their all-red
 `schedule.scan` is `lax.scan`, unrolled as the platform likes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -17,7 +17,7 @@ from jax import Array, lax
 from fnrnn._backends.masks import restarted, where
 from fnrnn._backends.problem import Inputs, Layer, Outputs, Saved
 from fnrnn._backends.xla import products, stacking
-from fnrnn._backends.xla.schedule import CPU, Schedule, for_platform
+from fnrnn._backends.xla.schedule import Schedule, for_platform
 from fnrnn._backends.xla.steps import Fixed, Steps, from_steps, pad_steps, states_before, to_steps
 from fnrnn._cells.cell import Arrays
 from fnrnn._program.evaluate import Values
@@ -50,15 +50,10 @@ def forward(layer: Layer, inputs: Inputs, save: bool) -> tuple[Outputs, Saved]:
     program = layer.program
     directions = [to_steps(layer, inputs, d) for d in range(len(layer.reverse))]
     results = (program.after, program.outputs, program.saved if save else ())
-    return _forward(layer, results, directions, for_platform)
-
-
-def plain(layer: Layer, inputs: Inputs) -> Outputs:
-    """The outputs, for JAX to differentiate as it would the step that the program came from."""
-    stand_ins = layer.built_in is None  # A built-in cell's slope is finite on zeros.
-    directions = [to_steps(layer, inputs, d, None, stand_ins) for d in range(len(layer.reverse))]
-    results = (*layer.program.differentiable, ())
-    return _forward(layer, results, directions, lambda scan, *own: scan(CPU, *own))[0]
+    scan = partial(_scan_forward, program, results, directions[0][0].valid is not None)
+    sequences, states = _together(layer, scan, directions)
+    ys, saved = zip(*sequences, strict=True)
+    return Outputs(jax.tree.map(lambda *y: jnp.concatenate(y, axis=-1), *ys), states), saved
 
 
 def backward(layer: Layer, inputs: Inputs, ys: Arrays, saved: Saved, d_out: Outputs) -> Inputs:
@@ -68,21 +63,19 @@ def backward(layer: Layer, inputs: Inputs, ys: Arrays, saved: Saved, d_out: Outp
         own_ys, dys = jax.tree.map(lambda y, d=d: jnp.split(y, count, -1)[d], (ys, d_out.ys))
         steps, fixed = to_steps(layer, inputs, d, (own_ys, saved[d], dys))
         directions.append((steps, fixed._replace(d_final=d_out.states[d])))
-    scan = partial(_scan_backward, layer.program, d_out.live, inputs.mask is not None)
-    dxs, gradients = _together(layer, scan, directions, for_platform)
+    scan = partial(_scan_backward, layer, d_out.live, inputs.mask is not None)
+    dxs, gradients = _together(layer, scan, directions)
+    return summed_over_directions(inputs, dxs, gradients)
+
+
+def summed_over_directions(
+    inputs: Inputs, dxs: Sequence[Arrays], gradients: Sequence[Fixed]
+) -> Inputs:
+    """The gradients of the inputs, from each direction's."""
     d_weights, d_rows, d_states, d_resets, _ = zip(*gradients, strict=True)
     dxs, d_rows = (jax.tree.map(lambda *a: reduce(jnp.add, a), *own) for own in (dxs, d_rows))
     dxs = tuple(dx.astype(x.dtype) for dx, x in zip(dxs, inputs.xs, strict=True))
     return Inputs(dxs, d_rows, d_states, d_weights, inputs.reset_states and d_resets)
-
-
-def _forward(
-    layer: Layer, results: tuple[Views, ...], directions: list[tuple[Steps, Fixed]], choose: Any
-) -> tuple[Outputs, Saved]:
-    scan = partial(_scan_forward, layer.program, results, directions[0][0].valid is not None)
-    sequences, states = _together(layer, scan, directions, choose)
-    ys, saved = zip(*sequences, strict=True)
-    return Outputs(jax.tree.map(lambda *y: jnp.concatenate(y, axis=-1), *ys), states), saved
 
 
 def _scan_forward(
@@ -140,14 +133,17 @@ def _scan_forward(
 
 
 def _scan_backward(
-    program: Program,
+    layer: Layer,
     live: tuple[bool, ...],
     has_gaps: bool,
     schedule: Schedule,
     steps: Steps,
     fixed: Fixed,
 ) -> tuple[Arrays, Fixed]:
-    d_after, d_before, d_sequences, d_rows, d_products, operands = program.backward(live)
+    program = layer.program
+    d_after, d_before, d_sequences, d_rows, d_products, operands = program.backward(
+        live, layer.dead_states
+    )
     wanted = (*d_products, *d_sequences, *d_rows)
     nodes = [node for node in order((*d_before, *wanted)) if node.op == "transposed"]
     linears = list(zip(program.matrices, fixed.weights, strict=True))
@@ -197,7 +193,7 @@ def _scan_backward(
     )
     for (matrix, linear), d_product, operand in zip(linears, d_products, operands, strict=True):
         dy, x = total(d_product), values(operand)
-        x = where(steps.valid, x) if operand.node.args else x
+        x = where(steps.valid, x) if operand.node.args or operand.node.op == "row" else x
         d_weights.append(products.gradient(matrix, linear, dy, x))
         if matrix.source is not None:
             dxs[matrix.source] = products.product(matrix, linear, transposed=True)(dy)
@@ -206,9 +202,9 @@ def _scan_backward(
 
 
 def _together(
-    layer: Layer, scan: Callable[..., Any], directions: list[tuple[Steps, Fixed]], choose: Any
+    layer: Layer, scan: Callable[..., Any], directions: list[tuple[Steps, Fixed]]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Run `scan` on each direction, on the schedule that `choose` picks. Two share one loop.
+    """Run `scan` on each direction, on the platform's schedule. Two share one loop.
 
     `scan` returns sequences and other results, and so does this, with one of each per direction.
     """
@@ -221,11 +217,11 @@ def _together(
 
     with jax.named_scope(layer.scope):
         if len(directions) == 1:
-            results = [choose(scheduled, *directions[0])]
+            results = [for_platform(scheduled, *directions[0])]
         else:
             # Sequences keep time first, as the scan wants it.
             steps, fixed = zip(*directions, strict=True)
-            sequences, rest = jax.vmap(partial(choose, scheduled), (1, 0), (1, 0))(
+            sequences, rest = jax.vmap(partial(for_platform, scheduled), (1, 0), (1, 0))(
                 jax.tree.map(lambda *a: jnp.stack(a, 1), *steps),
                 jax.tree.map(lambda *a: jnp.stack(a), *fixed),
             )

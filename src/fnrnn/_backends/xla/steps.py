@@ -45,14 +45,10 @@ def valid_steps(layer: Layer, inputs: Inputs) -> Array | None:
     return masks.valid_steps(inputs.lengths, inputs.mask, inputs.front[axis], axis)
 
 
-def to_steps(
-    layer: Layer, inputs: Inputs, direction: int, kept: Any = None, stand_ins: bool = False
-) -> tuple[Steps, Fixed]:
-    """One direction's arrays. The inputs' padding is zeros, or with `stand_ins` a real step."""
+def to_steps(layer: Layer, inputs: Inputs, direction: int, kept: Any = None) -> tuple[Steps, Fixed]:
+    """One direction's arrays. The inputs' padding is zeros."""
     valid = valid_steps(layer, inputs)
     xs = where(valid, inputs.xs)
-    if stand_ins and valid is not None:
-        xs = tuple(masks.with_stand_ins(valid, x) for x in inputs.xs)
     steps = Steps(xs, valid, inputs.restarts[direction] if inputs.restarts else None, kept)
     steps = jax.tree.map(lambda a: jnp.moveaxis(a, layer.time_axis, 0), steps)
     if layer.reverse[direction]:

@@ -1,5 +1,5 @@
 // The instruction set. The plain names are those of fnrnn/_program. One such as `mul_add` is
-// several of them in a row, and selection.py uses any that it finds here.
+// several of them in a row, and has an entry in fusions.py.
 #pragma once
 
 #include "cells.h"

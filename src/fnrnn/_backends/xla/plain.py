@@ -1,0 +1,116 @@
+"""A layer's two passes for JAX to differentiate, as it would the step that the program came from.
+
+They serve forward mode and higher derivatives, so the step keeps its custom derivatives. A masked
+row repeats its first real step, and no gradient leaves it.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fnrnn._backends import masks
+from fnrnn._backends.masks import restarted, where
+from fnrnn._backends.problem import Inputs, Layer, Linear, Outputs
+from fnrnn._backends.xla import products
+from fnrnn._backends.xla.passes import summed_over_directions
+from fnrnn._backends.xla.schedule import CPU
+from fnrnn._backends.xla.steps import Fixed, Steps, from_steps, to_steps
+from fnrnn._cells.cell import Arrays
+from fnrnn._program.evaluate import Values
+from fnrnn._program.program import Matrix, Program
+
+
+def forward(layer: Layer, inputs: Inputs) -> Outputs:
+    """The outputs and the final states."""
+    states, ys = [], []
+    for direction in range(len(layer.reverse)):
+        steps, fixed = _prepared(layer, inputs, direction)
+        step = partial(_step, layer.program, _stand_ins(steps, fixed), fixed)
+        final, outputs = lax.scan(step, fixed.initial, steps)
+        states.append(final)
+        ys.append(from_steps(layer, direction, outputs))
+    return Outputs(jax.tree.map(lambda *y: jnp.concatenate(y, axis=-1), *ys), tuple(states))
+
+
+def backward(layer: Layer, inputs: Inputs, d_out: Outputs) -> Inputs:
+    """The gradients of the inputs.
+
+    This is a loop over each step's `vjp`. From the `vjp` of a loop, JAX 0.10 drops the custom
+    derivatives, and a second derivative would then mix them with the true slopes.
+    """
+    count, dxs, gradients = len(layer.reverse), [], []
+    for direction in range(count):
+        dys = jax.tree.map(lambda dy, d=direction: jnp.split(dy, count, -1)[d], d_out.ys)
+        steps, fixed = _prepared(layer, inputs, direction, dys)
+        dx, gradient = _scan_backward(layer, steps, fixed, d_out.states[direction])
+        dxs.append(from_steps(layer, direction, dx))
+        gradients.append(gradient._replace(weights=_transposed(gradient.weights)))
+    return summed_over_directions(inputs, dxs, gradients)
+
+
+def _scan_backward(
+    layer: Layer, steps: Steps, fixed: Fixed, d_final: Arrays
+) -> tuple[Arrays, Fixed]:
+    step = partial(_step, layer.program, _stand_ins(steps, fixed))
+    live = [index for index in range(len(d_final)) if index not in layer.dead_states]
+
+    def step_back(carry: tuple[Arrays, Fixed], scanned: tuple[Arrays, Steps]) -> Any:
+        (d_state, totals), (before, now) = carry, scanned
+
+        def with_gradients(fixed: Fixed, before: Arrays, xs: Arrays) -> Any:
+            after, ys = step(fixed, before, now._replace(xs=xs))
+            pairs = zip(ys, now.kept, strict=True)
+            return [after[index] for index in live], [y for y, dy in pairs if dy is not None]
+
+        pull_back = jax.vjp(with_gradients, fixed, before, now.xs)[1]
+        d_fixed, d_state, dx = pull_back(([d_state[i] for i in live], jax.tree.leaves(now.kept)))
+        return (d_state, jax.tree.map(jnp.add, totals, d_fixed)), dx
+
+    _, befores = lax.scan(
+        lambda state, now: (step(fixed, state, now)[0], state), fixed.initial, steps
+    )
+    carry = (d_final, jax.tree.map(jnp.zeros_like, fixed))
+    (d_initial, totals), dxs = lax.scan(step_back, carry, (befores, steps), reverse=True)
+    return dxs, totals._replace(initial=d_initial)
+
+
+def _prepared(
+    layer: Layer, inputs: Inputs, direction: int, kept: Any = None
+) -> tuple[Steps, Fixed]:
+    """One direction's arrays, with the weights transposed once, as a CPU's products read them."""
+    steps, fixed = to_steps(layer, inputs, direction, kept)
+    return steps, fixed._replace(weights=_transposed(fixed.weights))
+
+
+def _transposed(linears: Sequence[Linear]) -> tuple[Linear, ...]:
+    return tuple(Linear(weight.T, bias) for weight, bias in linears)
+
+
+def _stand_ins(steps: Steps, fixed: Fixed) -> tuple[Arrays, Arrays] | None:
+    """The states and the inputs of each row's first real step."""
+    if steps.valid is None:
+        return None
+    time, exists = masks.first_real(None, steps.valid, reverse=False)
+    restart = None if steps.restart is None else masks.at_time(steps.restart, time)
+    state = restarted(restart, fixed.initial, fixed.reset_state)
+    return lax.stop_gradient((state, tuple(masks.stand_in(x, time, exists) for x in steps.xs)))
+
+
+def _step(
+    program: Program, stand_ins: Any, fixed: Fixed, state: Arrays, now: Steps
+) -> tuple[Arrays, Arrays]:
+    def multiply(matrix: Matrix, linear: Linear, operand: Array) -> Array:
+        product = products.product(matrix, linear, CPU)
+        return masks.detached(now.valid, product(masks.finite(now.valid, operand)))
+
+    before = restarted(now.restart, state, fixed.reset_state)
+    before, xs = where(now.valid, (before, now.xs), stand_ins)
+    leaves = {"state": before, "sequence": xs, "row": masks.detached(now.valid, fixed.rows)}
+    linears = zip(program.matrices, _transposed(fixed.weights), strict=True)
+    values = Values(leaves, {}, [partial(multiply, *pair) for pair in linears])
+    after, outputs = map(values.all, program.differentiable)
+    return where(now.valid, after, state), where(now.valid, outputs)

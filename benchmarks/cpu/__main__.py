@@ -15,6 +15,7 @@ from benchmarks.cpu import (
     ensembles,
     features,
     layers,
+    memory,
     models,
     page,
     report,
@@ -32,6 +33,7 @@ SUITES = {
     "ensembles": ensembles.ensembles,
     "features": features.features,
     "scan": scan.scan,
+    "memory": memory.memory,
     "gelu": activation.gelu,
     "models": models.models,
 }

@@ -50,6 +50,7 @@ NEEDED = (
     "jax.interpreters.mlir:ShardingContext.num_devices",
     "jax.interpreters.mlir:lower_fun",
     "jax.interpreters.mlir:register_lowering",
+    "jax.interpreters.partial_eval:dce_jaxpr",
     "jax.interpreters.partial_eval:dce_rules",
 )
 
@@ -115,7 +116,8 @@ class Rules(NamedTuple):
             type of each that it is linear in as a `Linear`. It returns a gradient or None for each.
         prune: Takes a flag for each result that is used. It returns None to stay as it is, or new
             parameters with a flag for each operand and for each result that remains.
-        checked: From the operands, computes what `checkify` is to look at.
+        checked: Told whether `checkify` looks for bad floats, returns the function of the operands
+            that it is to look at, or None.
     """
 
     types: Callable[..., Any]
@@ -215,8 +217,9 @@ def _checkify(rules: Rules, primitive: Any, *arguments: Any, **params: Any) -> A
     # The operands follow the set of checks. Newer versions pass a context before the error.
     start = 1 + next(i for i, a in enumerate(arguments) if isinstance(a, set | frozenset))
     (*context, error, checks), operands = arguments[:start], arguments[start:]
-    if checks & _get("jax.experimental.checkify:float_checks"):
-        jaxpr = jax.make_jaxpr(partial(rules.checked, **params))(*operands)
+    checks_floats = bool(checks & _get("jax.experimental.checkify:float_checks"))
+    if function := rules.checked(checks_floats, **params):
+        jaxpr = jax.make_jaxpr(function)(*operands)
         check = _get("jax._src.checkify:checkify_jaxpr")
         error, _ = check(*context, jaxpr, checks, error, *operands)
     return error, primitive.bind(*operands, **params)
@@ -235,6 +238,14 @@ def bind(equation: Any, arrays: Sequence[Any]) -> list[Any]:
 def evaluate(jaxpr: Any, consts: Sequence[Any], *arguments: Any) -> list[Any]:
     """The results of a closed jaxpr, with `consts` in place of its own."""
     return _get("jax.core:eval_jaxpr")(jaxpr.jaxpr, consts, *arguments)
+
+
+def without_dead_code(jaxpr: Any, used: Sequence[bool]) -> Any:
+    """A closed jaxpr with the same arguments, and only the results that are `used`."""
+    whole = jax.make_jaxpr(partial(evaluate, jaxpr))(jaxpr.consts, *jaxpr.in_avals)
+    body, _ = _get("jax.interpreters.partial_eval:dce_jaxpr")(whole.jaxpr, used, instantiate=True)
+    run = partial(_get("jax.core:eval_jaxpr"), body, whole.consts, *jaxpr.consts)
+    return jax.make_jaxpr(run)(*jaxpr.in_avals)
 
 
 def is_literal(atom: Any) -> bool:

@@ -178,14 +178,14 @@ class Design(NamedTuple):
 def step(design, arrays, states, xs):
     """One step. `arrays(kind, shape, scale)` gives the next of its "params" or of its "rows"."""
     with jax.numpy_rank_promotion("allow"):
-        return _Drawing(design, arrays, states, xs).results()
+        return Drawing(design, arrays, states, xs).results()
 
 
 def _flat(array, shape):
     return array.reshape(*array.shape[: array.ndim - len(shape)], math.prod(shape))
 
 
-class _Drawing:
+class Drawing:
     def __init__(self, design, arrays, states, xs):
         self.design, self.arrays, self.rng = design, arrays, np.random.default_rng(design.seed)
         self.batch = states[0].shape[: states[0].ndim - len(design.states[0])]
@@ -201,14 +201,18 @@ class _Drawing:
         self.unread = list(self.values)
 
     def results(self):
-        kinds = [self.product, self.unary, self.pair] * 3 + [self.move] * 2
-        kinds += [self.gates, self.by_heads, self.zoneout]
+        kinds = self.kinds()
         for _ in range(self.design.operations):
             self.values.append(self.pick(kinds)())
             self.unread.append(self.values[-1])
         after = [self.new_state(shape) for shape in self.design.states]
         ys = [self.output(after) for _ in range(self.pick([0, 1, 1, 2, 3]))]
         return after, ys
+
+    def kinds(self):
+        """The ways to draw a value, each as often as it is likely."""
+        common = [self.product, self.unary, self.pair] * 3 + [self.move] * 2
+        return [*common, self.gates, self.by_heads, self.zoneout]
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]

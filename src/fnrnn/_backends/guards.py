@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from fnrnn._backends import masks
+from fnrnn._backends.spans import Steps
 from fnrnn._program import batch_axes
 from fnrnn._program.batch_axes import LOST, Use
 from fnrnn._program.equations import Equation, Instead, Value, compute, flatten, needed
@@ -125,6 +126,7 @@ class Guards(NamedTuple):
     Attributes:
         now: Which rows are real at this step. None if only invariants are to be computed.
         ever: Which rows are real at any step.
+        earliest: Which are real at the first step that has any. A step with none repeats that one.
         replaced: The arguments whose masked rows hold a stand-in, which has no gradient.
         repeats_real_steps: Whether a masked row that is `ever` real computes a step that happened.
     """
@@ -132,8 +134,16 @@ class Guards(NamedTuple):
     flow: Flow
     now: Array | None
     ever: Array
+    earliest: Array
     replaced: frozenset[Value] = frozenset()
     repeats_real_steps: bool = False
+
+    @classmethod
+    def of_steps(cls, flow: Flow, steps: Steps, reverse: bool) -> "Guards":
+        """Those of the invariants. To guard a step, replace `now`."""
+        time, ever = masks.first_real(*steps.real(), reverse)
+        first, _ = masks.first_of_any(time, ever, range(ever.ndim), reverse)
+        return cls(flow, None, ever, earliest=ever & (time == first))
 
     def instead(self) -> Instead:
         """For `compute`. What is the same for all rows and steps needs no guard."""
@@ -165,8 +175,10 @@ class Guards(NamedTuple):
         elif equation.name not in LINEAR | ADDITIVE:
             arrays = self._from_a_real_row(equation, places, arrays)
             for index in crossings:
-                mask = mask_for(valid, places[index], arrays[index])
-                arrays[index] = arrays[index] if mask is None else _gated(mask, arrays[index])
+                # A real step's slope is finite, but some rules give a gradient even for 0.
+                rows = self.ever if equation.is_linear else valid
+                mask = mask_for(rows, places[index], arrays[index])
+                arrays[index] = masks.detached(mask, arrays[index])
         return list(map(partial(self._detached_result, valid), equation.outputs, equation(*arrays)))
 
     def _valid(self, changes: bool) -> Array:
@@ -181,10 +193,7 @@ class Guards(NamedTuple):
     def _detached_result(self, valid: Array, value: Value, array: Any) -> Any:
         if not value.has_gradient:
             return array
-        mask = mask_for(valid, self.flow.separate(value), array)
-        if mask is None or value in self.flow.changing or not value.varies:
-            return masks.detached(mask, array)
-        return _gated(mask, array)
+        return masks.detached(mask_for(valid, self.flow.separate(value), array), array)
 
     def _finite_factors(
         self, equation: Equation, places: list[Axes], crossings: list[int], arrays: list[Any]
@@ -213,6 +222,7 @@ class Guards(NamedTuple):
     ) -> list[Any]:
         """Where no guard can go inside an operation, its masked rows repeat one real row."""
         valid = self._valid(bool(equation.varies) and not self.repeats_real_steps)
+        valid = jnp.where(valid.any(), valid, self.earliest)
         # With one row's flag set, a sum over rows picks that row, on any mesh.
         numbers = jnp.arange(valid.size).reshape(valid.shape)
         is_chosen = numbers == jnp.where(valid, numbers, valid.size).min()
@@ -224,7 +234,7 @@ class Guards(NamedTuple):
                 return array
             chosen = masks.where(mask_for(is_chosen, axes, array), lax.stop_gradient(array))
             chosen = chosen.sum(tuple(axes.values()), keepdims=True).astype(array.dtype)
-            return masks.where(mask, array, jnp.where(valid.any(), chosen, masks.harmless(array)))
+            return masks.where(mask, array, chosen)
 
         return list(map(repeated, arrays, places))
 
@@ -253,12 +263,3 @@ class Guards(NamedTuple):
         )
         valid = self._valid(bool(equation.varies))
         return list(map(partial(self._detached_result, valid), equation.outputs, arrays))
-
-
-@jax.custom_jvp
-def _gated(valid: Array, array: Array) -> Array:
-    """`masks.detached` for an invariant, which this neither copies nor saves at every step."""
-    return array
-
-
-_gated.defjvp(lambda primals, tangents: (primals[1], masks.where(primals[0], tangents[1])))

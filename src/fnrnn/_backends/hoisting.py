@@ -13,11 +13,12 @@ from jax import Array
 from fnrnn import _undocumented
 from fnrnn._backends.primitive import varying
 from fnrnn._backends.spans import Function, Loop
-from fnrnn._backends.tangents import Watch, present
+from fnrnn._backends.tangents import Watch, differentiated_by
 from fnrnn._program.equations import Equation, Value, Varies, compute, needed
 from fnrnn._program.primitives import CALLS, CUSTOM_CALLS
 from fnrnn._program.products import is_with_matrix
 from fnrnn._program.step import Step
+from fnrnn._undocumented import jaxprs_in
 
 # A smaller matrix stays in the cache, and XLA fuses its product with what lies around it.
 _LEAST_WEIGHTS = 4096
@@ -68,14 +69,14 @@ def run(body: Function, loop: Loop, state: list[Array], xs: Any) -> tuple[list[A
         state, (ys, operands) = loop(body, state, (xs, probes))
         return (state, ys), operands
 
-    @jax.custom_jvp
-    def function(weights: list[Array], arrays: Any) -> Any:
-        return scan([], weights, {}, arrays)[0]
+    def function(operands: tuple[list[Array], Any]) -> Any:
+        return scan([], operands[0], {}, operands[1])[0]
 
-    @partial(function.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> Any:
+    def rule(primals: tuple[list[Array], Any], tangents: dict[int, Array]) -> Any:
         """A weight's tangent enters at every step as `operand · tangent`: one product for all."""
-        (weights, arrays), (d_weights, d_arrays) = primals, map(present, tangents)
+        weights, arrays = primals
+        d_weights = {i: d for i, d in tangents.items() if i < len(weights)}
+        d_arrays = {i - len(weights): d for i, d in tangents.items() if i >= len(weights)}
         leaves, types = jax.tree.leaves(arrays), {i: late[i].outputs[0].aval for i in d_weights}
         probes = {i: jnp.zeros((loop.length, *t.shape), t.dtype) for i, t in types.items()}
         ready, watch = [equation.outputs[0] for equation in early], Watch()
@@ -90,10 +91,19 @@ def run(body: Function, loop: Loop, state: list[Array], xs: Any) -> tuple[list[A
         d_probes = {
             i: jax.vmap(partial(_multiply, late[i], d))(operands[i]) for i, d in d_weights.items()
         }
-        return results, watch.with_absent(results, push_forward(d_probes, d_arrays))
+        return results, watch.present(push_forward(d_probes, d_arrays))
 
     weights = step.invariants([_weight(equation) for equation in late], jaxpr.consts)
-    return function(weights, (jaxpr.consts, state, jax.tree.leaves(xs)))
+    operands = (weights, (jaxpr.consts, state, jax.tree.leaves(xs)))
+    return differentiated_by(function, rule, operands, maps=not _has_custom_vjp(jaxpr.jaxpr))
+
+
+def _has_custom_vjp(jaxpr: Any) -> bool:
+    """`vmap` refuses the linearised form of one."""
+    return any(
+        e.primitive.name == "custom_vjp_call" or any(map(_has_custom_vjp, jaxprs_in(e.params)))
+        for e in jaxpr.eqns
+    )
 
 
 def _has_no_rule(values: list[Value]) -> bool:

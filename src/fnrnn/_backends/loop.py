@@ -11,7 +11,8 @@ from jax import Array, lax
 from fnrnn._backends import hoisting, masks, padding, spans
 from fnrnn._backends.guards import Flow, Guards
 from fnrnn._backends.padding import StandIn
-from fnrnn._backends.spans import Function, Loop, Steps
+from fnrnn._backends.spans import Function, Loop, Span, Steps
+from fnrnn._program.equations import size_in_bytes
 from fnrnn._program.step import Step
 
 # While a step is traced, which of its rows are real and which restart, for `fnrnn.trace`.
@@ -90,7 +91,16 @@ def run_untraced(f: Function, problem: Problem, step: Step | None, flow: Flow | 
 def infer(step: Step, flow: Flow | None, consts: Sequence[Any], problem: Problem) -> Any:
     """The final states and the outputs, where no derivative is taken."""
     body = problem.masking(step, flow, detach=False).around(lambda s, xs, _: step(consts, s, xs))
-    return _scan(body, problem.loop, problem.init, problem.steps)
+    size = block_size(step, problem)
+    return spans.in_blocks(partial(_scan, body), size, problem.loop, problem.init, problem.steps)
+
+
+def block_size(step: Step, problem: Problem) -> int | None:
+    """How many steps inference takes at a time. Only the masks make it hold more for more steps."""
+    flags = spans.flag_bytes(problem.steps)
+    if spans.block_size(flags, problem.loop) is None:
+        return None
+    return spans.block_size(flags + size_in_bytes((*step.xs, *step.ys)), problem.loop)
 
 
 def run(
@@ -103,26 +113,27 @@ def run(
         replaced = [v for v in step.states if flow.is_separate(v)]
         replaced += [v for v in step.xs if padding.is_unread(flow, v)]
         is_real = all(map(flow.is_separate, (*step.states, *step.xs)))
-        guards = Guards(flow, None, problem.steps.ever_valid(), frozenset(replaced), is_real)
+        guards = Guards.of_steps(flow, problem.steps, problem.loop.reverse)
+        guards = guards._replace(replaced=frozenset(replaced), repeats_real_steps=is_real)
 
     def guarded(state: Any, xs: Any, valid: Array | None) -> Any:
         return step(consts, state, xs, guards and guards._replace(now=valid).instead())
 
     body = masking.around(guarded)
 
-    def run_steps(loop: Loop, state: Any, steps: Steps) -> Any:
+    def run_span(loop: Loop, state: Any, span: Span) -> Any:
         if hoists and any(hoisting.moved(step, loop.length)):
-            now = Now(steps.xs, steps.valid(loop.length), steps.restart)
+            now = Now(span.xs, span.valid(loop.length), span.restart)
             return hoisting.run(body, loop, state, now)
-        return _scan(body, loop, state, steps)
+        return _scan(body, loop, state, span)
 
     return spans.checkpointed(
-        run_steps, problem.checkpoint_every, problem.loop, problem.init, problem.steps
+        run_span, problem.checkpoint_every, problem.loop, problem.init, problem.steps
     )
 
 
-def _scan(body: Function, loop: Loop, state: Any, steps: Steps) -> tuple[Any, Any]:
-    lengths, now = steps.lengths, Now(steps.xs, steps.mask, steps.restart)
+def _scan(body: Function, loop: Loop, state: Any, span: Span) -> tuple[Any, Any]:
+    lengths, now = span.lengths, Now(span.xs, span.mask, span.restart)
     if lengths is None:
         return loop(body, state, now)
 

@@ -1,10 +1,13 @@
 """What `lengths`, `mask` and `resets` mean. Masks have an array's leading axes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from fnrnn._backends.sharding import explicit_sharding, shard_together
 
 
 def normalise(lengths: Any, resets: Any, mask: Any, length: int) -> tuple[Any, Any, Any]:
@@ -23,7 +26,7 @@ def where(mask: Array | None, real: Any, otherwise: Any = None) -> Any:
 
     def pick(a: Any, b: Any = None) -> Array:
         own = lax.expand_dims(mask, range(mask.ndim, jnp.ndim(a)))
-        return jnp.where(own, a, jnp.zeros_like(a, shape=()) if b is None else b)
+        return jnp.where(*shard_together(own, a, jnp.zeros_like(a, shape=()) if b is None else b))
 
     return jax.tree.map(pick, real, *([] if otherwise is None else [otherwise]))
 
@@ -79,15 +82,33 @@ def first_real(lengths: Array | None, mask: Array | None, reverse: bool) -> tupl
     if mask is None:
         assert lengths is not None
         return jnp.maximum(lengths - 1, 0) if reverse else jnp.zeros_like(lengths), lengths > 0
-    times = lax.broadcasted_iota(jnp.int32, mask.shape, 0)
+    # For `max` or `any`, XLA would first write out the whole mask.
+    turn = lax.argmax(lax.rev(mask, (0,)) if reverse else mask, 0, jnp.int32)
     if reverse:
-        return jnp.where(mask, times, 0).max(0), mask.any(0)
-    return jnp.where(mask, times, mask.shape[0] - 1).min(0), mask.any(0)
+        return mask.shape[0] - 1 - turn, (turn > 0) | mask[-1]
+    return turn, (turn > 0) | mask[0]
+
+
+def first_of_any(
+    time: Array, exists: Array, axes: Sequence[int], reverse: bool
+) -> tuple[Array, Array]:
+    """What `first_real` gives, for the rows along `axes` taken together."""
+    axes = tuple(axes)
+    if reverse:
+        return jnp.where(exists, time, 0).max(axes, initial=0), exists.any(axes)
+    latest = time.max(axes, initial=0, keepdims=True)
+    return jnp.where(exists, time, latest).min(axes, initial=jnp.iinfo(time.dtype).max), exists.any(
+        axes
+    )
 
 
 def at_time(sequence: Array, time: Array) -> Array:
     """One step of a sequence. `time` has that step's leading axes, or 1 in place of any."""
     time = lax.expand_dims(time[None], range(1 + time.ndim, sequence.ndim))
+    if explicit_sharding(sequence) or explicit_sharding(time):
+        # A gather would have to be told its sharding, which `vmap` may hide.
+        is_then = lax.expand_dims(jnp.arange(len(sequence)), range(1, sequence.ndim)) == time
+        return where(is_then, sequence).sum(0).astype(sequence.dtype)
     return jnp.take_along_axis(sequence, time, 0, mode="promise_in_bounds")[0]
 
 

@@ -79,8 +79,8 @@ def _forward(
             return portable(member, inputs)
         return kernel.forward(_for(layer, member), inputs, save)
 
-    def plain(member: Member, inputs: Inputs) -> Outputs:
-        return xla.plain.forward(_for(layer, member), inputs.promoted())
+    def plain(member: Member, inputs: Inputs, guarded: bool = True) -> Outputs:
+        return xla.plain.forward(_for(layer, member), inputs.promoted(), guarded)
 
     def unrolled(member: Member, inputs: Inputs) -> Outputs:
         return reference.run(_for(layer, member), inputs, scan_once)
@@ -90,12 +90,9 @@ def _forward(
         tangents = jax.tree.map(lambda d, a: d.astype(a.dtype), tangents, _pick(inputs, tangents))
         outputs, kept = _forward(kernels, required, layer, True, roles)(axes, inputs)
         operands = (inputs, outputs.ys, kept, tangents)
-        d_outputs = _tangents(kernels, required, layer, *operands)(axes, operands)
-        d_outputs = jax.tree.map(
-            lambda read, tangent: None if read.isdisjoint(tangents) else tangent,
-            dependence.of_results(layer, roles, by_gradients=True),
-            d_outputs,
-        )
+        operand_roles = (roles, *_all(Role.SEQUENCE, (outputs.ys, kept)), _pick(roles, tangents))
+        linear = _tangents(kernels, required, layer, operand_roles, used=_all(True, outputs))
+        d_outputs = linear(axes, operands)
         # Higher derivatives go through the inputs alone, so what was saved needs none.
         kept = kept if save else ()
         return (outputs, kept), (d_outputs, _all(None, kept))
@@ -108,6 +105,7 @@ def _forward(
         results=(_output_types(layer), (saved,) * count),
         required=required,
         plain=plain,
+        transposable=partial(plain, guarded=False),
         jvp=jvp,
         unrolled=unrolled if is_one_step and layer.built_in and not save else None,
         reads=partial(dependence.of_forward_pass, layer, roles, count if saved else 0),
@@ -147,26 +145,44 @@ def _pruned(
 
 
 def _tangents(
-    kernels: Kernels,
-    required: bool,
-    layer: Layer,
-    inputs: Inputs,
-    ys: Arrays,
-    saved: Saved,
-    tangents: Leaves,
+    kernels: Kernels, required: bool, layer: Layer, roles: tuple[Any, ...], used: Outputs
 ) -> Operation:
+    """From the inputs, the outputs, what was saved and some tangents, to the outputs' tangents.
+
+    It gives None for a result that is not `used`, or that no tangent reaches.
+    """
+    reads, perturbed = dependence.of_results(layer, roles[0], by_gradients=True), roles[-1].keys()
+    present = jax.tree.map(lambda read, flag: bool(flag and read & perturbed), reads, used)
+
+    def only_present(results: Outputs) -> Outputs:
+        return jax.tree.map(lambda flag, result: result if flag else None, present, results)
+
+    def reached_from(results: Outputs) -> set[int]:
+        """The inputs that those results read which are not None."""
+        read = jax.tree.map(lambda read, r: None if r is None else read, reads, results)
+        return set().union(*jax.tree.leaves(read))
+
     def push_forward(member: Member, operands: Any) -> Outputs:
         inputs, _, _, tangents = operands
         plain = varying(partial(xla.plain.forward, _for(layer, member)), inputs)
-        return jax.jvp(plain, [_pick(inputs, tangents)], [tangents])[1]
+        return only_present(jax.jvp(plain, [_pick(inputs, tangents)], [tangents])[1])
+
+    def prune(used: Outputs) -> Pruned | None:
+        """An enclosing loop would otherwise give a dead state a gradient of zeros."""
+        reached = reached_from(jax.tree.map(lambda flag: flag or None, used))
+        if all(jax.tree.leaves(used)) and reached >= perturbed:
+            return None
+        *primal, tangents = roles
+        kept = (*primal, {index: role for index, role in tangents.items() if index in reached})
+        operands = (*_all(True, primal), {index: index in reached for index in tangents})
+        op = _tangents(kernels, required, layer, kept, used)
+        return Pruned(op, jax.tree.leaves(operands), jax.tree.leaves(used))
 
     def transpose(axes: Axes, operands: Any, d_out: Outputs) -> list[Array | None]:
         inputs, ys, saved, tangents = operands
         linear = [index for index, tangent in tangents.items() if tangent is None]
         # An absent gradient stays absent. As zeros, it could be multiplied by NaN.
-        reads, structure = jax.tree.flatten(dependence.of_results(layer, inputs, by_gradients=True))
-        pairs = zip(reads, structure.flatten_up_to(d_out), strict=True)
-        reached = {index for read, gradient in pairs if gradient is not None for index in read}
+        reached = reached_from(d_out)
         if not (wanted := [index for index in linear if index in reached]):
             return [None] * len(linear)
         pruned = replace(layer, dead_states=dependence.dead_states(layer, d_out))
@@ -177,15 +193,15 @@ def _tangents(
         gradients = backward(kernels, required, pruned, axes, wanted, *operands)(axes, operands)
         return [gradients.get(index) for index in linear]
 
-    roles = _roles(inputs)
     return Operation(
         f"{layer.program.name}_tangents",
         {},
         portable=push_forward,
-        roles=(roles, *_all(Role.SEQUENCE, (ys, saved)), _pick(roles, tangents)),
-        results=_output_types(layer),
+        roles=roles,
+        results=only_present(_output_types(layer)),
         required=False,
         transpose=transpose,
+        prune=prune,
     )
 
 

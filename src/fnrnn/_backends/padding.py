@@ -12,7 +12,7 @@ from jax import Array, Ref, lax
 
 from fnrnn._backends import masks
 from fnrnn._backends.guards import Axes, Flow, aligned, mask_for
-from fnrnn._backends.spans import Steps
+from fnrnn._backends.spans import Steps, reset_at_first_step
 from fnrnn._program.equations import Value
 from fnrnn._program.step import Step
 
@@ -50,16 +50,15 @@ UNFOLLOWED = StandIn(None, {}, is_lost=True)
 def for_inputs(step: Step, flow: Flow, steps: Steps, reverse: bool, detach: bool) -> list[StandIn]:
     """For each input. With `detach`, a stand-in that no real row reads has no gradient."""
 
+    each_row = masks.first_real(*steps.real(), reverse)
+
     def stand_in(value: Value, xs: Any) -> StandIn:
         if not _is_plain(xs):
             return UNCHANGED
         axes = flow.shown(value)
         others = [axis for axis in range(len(steps.batch)) if axis not in axes]
-        lengths = None if steps.lengths is None else steps.lengths.max(others, initial=0)
-        mask = None if steps.mask is None else steps.mask.any([1 + axis for axis in others])
-        time, exists = (
-            aligned(a, axes, xs.ndim - 1) for a in masks.first_real(lengths, mask, reverse)
-        )
+        first = masks.first_of_any(*each_row, others, reverse)
+        time, exists = (aligned(array, axes, xs.ndim - 1) for array in first)
         if detach and is_unread(flow, value):
             xs = lax.stop_gradient(xs)
         return StandIn(masks.stand_in(xs, time, exists), axes, flow.is_lost(value))
@@ -74,9 +73,8 @@ def for_states(
 
     A state that other rows read keeps the value that it has reached.
     """
-    if steps.restart is not None:
-        time, _ = masks.first_real(steps.lengths, steps.mask, reverse)
-        init = masks.restarted(masks.at_time(steps.restart, time), init, reset_state)
+    if steps.resets is not None and not reverse:
+        init = masks.restarted(reset_at_first_step(steps, False), init, reset_state)
     return [
         StandIn(first, flow.separate(value)) if flow.is_separate(value) else UNCHANGED
         for value, first in zip(step.states, init, strict=True)

@@ -130,6 +130,7 @@ class Operation:
         transpose: If it is linear: from the axes, the operands with None for the linear ones, and
             the results' gradients with None for zero, it gives those operands' gradients in
             order, again with None for zero.
+        transposable: Else the same function, for JAX to transpose, if `plain` will not do.
         elementwise: Its name as an operation of a program, if it is one.
         unrolled: The same function with no loop, if it has one, for a program to take in.
         reads: Tells what depends on what. Without it, everything depends on all operands.
@@ -145,6 +146,7 @@ class Operation:
     plain: Function | None = None
     jvp: Callable[[Axes, Any, dict[int, Array]], tuple[Any, Any]] | None = None
     transpose: Callable[[Axes, Any, Any], Sequence[Array]] | None = None
+    transposable: Function | None = None
     elementwise: str | None = None
     unrolled: Function | None = None
     reads: Callable[[], Reads] | None = None
@@ -282,13 +284,19 @@ def _batch(
     else:
         results, places = _with_new_axis(size, arrays, dims, op, axes)
     for index, (result, place) in enumerate(zip(results, places, strict=True)):
-        is_whole = place is not None and size != 0 and not jax.typeof(result).sharding.spec[place]
-        if is_whole and mapped.isdisjoint(reads.results[index]):
-            results[index], places[index] = (
-                lax.index_in_dim(result, 0, place or 0, keepdims=False),
-                None,
-            )
+        if (
+            place is not None
+            and mapped.isdisjoint(reads.results[index])
+            and can_unmap(result, place)
+        ):
+            results[index] = lax.index_in_dim(result, 0, place, keepdims=False)
+            places[index] = None
     return results, places
+
+
+def can_unmap(array: Array, axis: int) -> bool:
+    """Whether every device holds the first entry along a mapped axis."""
+    return array.shape[axis] != 0 and not jax.typeof(array).sharding.spec[axis]
 
 
 def _with_new_axis(
@@ -362,19 +370,28 @@ def _transpose(
 ) -> list[Array | None]:
     if all(gradient is None for gradient in gradients):
         return [None] * len(operands)
-    linear = {index: a.aval for index, a in enumerate(operands) if isinstance(a, Linear)}
-    if op.transpose:
-        d_results = jax.tree.unflatten(jax.tree.structure(op.results), gradients)
-        known = op.operands([None if i in linear else a for i, a in enumerate(operands)])
-        d_operands = dict(zip(linear, op.transpose(axes, known, d_results), strict=True))
-    else:
+    if op.transpose is None:
         # The caller says that it is linear, as a step may be and a backward pass is.
-        def used(arrays: list[Array]) -> list[Array]:
-            results = zip(_portable(op, axes, *arrays), gradients, strict=True)
-            return [result for result, gradient in results if gradient is not None]
+        function = partial(_over_members, op, axes, op.transposable or op.plain or op.portable)
+        return transposed(function, gradients, operands)
+    d_results = jax.tree.unflatten(jax.tree.structure(op.results), gradients)
+    known = op.operands([None if isinstance(operand, Linear) else operand for operand in operands])
+    d_operands = iter(op.transpose(axes, known, d_results))
+    return [next(d_operands) if isinstance(operand, Linear) else None for operand in operands]
 
-        transposed = jax.linear_transpose(varying(used, list(operands)), linear)
-        (d_operands,) = transposed(jax.tree.leaves(gradients))
+
+def transposed(
+    function: Callable[..., list[Array]], gradients: Sequence[Any], operands: Sequence[Any]
+) -> list[Array | None]:
+    """A primitive's transpose rule, by JAX's own transposition of a `function` that equals it."""
+
+    def with_gradients(arrays: list[Array]) -> list[Array]:
+        results = zip(function(*arrays), gradients, strict=True)
+        return [result for result, gradient in results if gradient is not None]
+
+    linear = {index: a.aval for index, a in enumerate(operands) if isinstance(a, Linear)}
+    transpose = jax.linear_transpose(varying(with_gradients, list(operands)), linear)
+    (d_operands,) = transpose(jax.tree.leaves(gradients))
     return [d_operands.get(index) for index in range(len(operands))]
 
 
@@ -394,6 +411,6 @@ _primitive = _undocumented.define_primitive(
         jvp=_jvp,
         transpose=_transpose,
         prune=_prune,
-        checked=_plain,
+        checked=lambda checks_floats, **params: checks_floats and partial(_plain, **params),
     ),
 )

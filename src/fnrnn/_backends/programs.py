@@ -19,10 +19,10 @@ from fnrnn._backends.guards import Flow, Guards
 from fnrnn._backends.loop import Problem
 from fnrnn._backends.problem import Inputs, Layer, Linear
 from fnrnn._backends.sharding import broadcast_like, shard_like, vary_together
-from fnrnn._backends.spans import Loop, Steps
+from fnrnn._backends.spans import Loop, Span
 from fnrnn._program import structure
 from fnrnn._program.custom import to_rows
-from fnrnn._program.equations import Value, needed
+from fnrnn._program.equations import Value, needed, size_in_bytes
 from fnrnn._program.products import join
 from fnrnn._program.translation import Source, Translation
 
@@ -47,12 +47,9 @@ def block_size(translation: Translation, implementation: str, problem: Problem) 
         if not _is_read_in_place(translation, source)
     )
     copied += sum(4 * y.aval.size for y in step.ys if y.aval.dtype != program.graph.dtype)
-    if (
-        not translation.sequences
-        or problem.steps.mask is not None
-        or problem.steps.restart is not None
-    ):
-        copied += 2 * row_bytes  # A sequence to tell the steps, or the order of each row's.
+    copied += spans.flag_bytes(problem.steps)
+    if not translation.sequences:  # A sequence of zeros tells the number of steps.
+        copied += row_bytes
     widths = sum(program.sequences) + sum(view.width for view in program.outputs)
     if _runs_on_xla(
         translation, implementation
@@ -84,10 +81,10 @@ def run(
     # Only the batch is sharded, as the first state has it.
     state, axes = as_rows(problem.init), range(len(front))
     model, of_sequence, of_row = state[0], {a + 1: a for a in axes}, {a: a for a in axes}
-    reset_state = None if problem.steps.restart is None else as_rows(problem.reset_state)
+    reset_state = None if problem.steps.resets is None else as_rows(problem.reset_state)
     state, reset_state = shard_like((state, reset_state), model, of_row)
 
-    guards = flow and Guards(flow, None, problem.steps.ever_valid())
+    guards = flow and Guards.of_steps(flow, problem.steps, loop.reverse)
     values = [source.value for source in translation.rows]
     values += [piece.value for pieces in translation.weights for piece in pieces]
     arrays = step.invariants(values, consts, guards and guards.instead())
@@ -102,12 +99,12 @@ def run(
     else:
         backend = _backends.choose(implementation, dtype, program)
 
-    def run_steps(span: Loop, state: list[Array], steps: Steps) -> tuple[list[Array], list[Array]]:
-        shape = (span.length, *front)
-        sequences = of_inputs(span, steps) or [jnp.zeros((*shape, 1), dtype)]
-        lengths = _over_batch(translation, steps.lengths)
+    def run_span(short: Loop, state: list[Array], span: Span) -> tuple[list[Array], list[Array]]:
+        shape = (short.length, *front)
+        sequences = of_inputs(short, span) or [jnp.zeros((*shape, 1), dtype)]
+        lengths = _over_batch(translation, span.lengths)
         mask, restart = (
-            _over_batch(translation, a, span.length) for a in (steps.mask, steps.restart)
+            _over_batch(translation, a, short.length) for a in (span.mask, span.restart)
         )
         inputs = Inputs(
             xs=tuple(broadcast_like(x, shape, model, of_sequence) for x in sequences),
@@ -119,20 +116,22 @@ def run(
             lengths=shard_like(lengths, model, of_row),
             mask=shard_like(mask, model, of_sequence),
         )
-        repeats = -(-loop.length // span.length) if isinstance(loop.length, int) else 1
+        repeats = -(-loop.length // short.length) if isinstance(loop.length, int) else 1
         layer = Layer(program, (loop.reverse,), time_axis=0, repeats=repeats)
         ys, (final,) = backend.run(layer, vary_together(inputs))
-        return list(final), [_as_typed(y, v, span.length) for y, v in zip(ys, step.ys, strict=True)]
+        return list(final), [
+            _as_typed(y, v, short.length) for y, v in zip(ys, step.ys, strict=True)
+        ]
 
     # Inside `shard_map`, a loop's state must vary from the start as it will in the end.
     state = vary_together((state, consts, problem.steps))[0]
     if for_gradient:
         final, ys = spans.checkpointed(
-            run_steps, problem.checkpoint_every, loop, state, problem.steps
+            run_span, problem.checkpoint_every, loop, state, problem.steps
         )
     else:
         size = block_size(translation, implementation, problem)
-        final, ys = spans.in_blocks(run_steps, size, loop, state, problem.steps)
+        final, ys = spans.in_blocks(run_span, size, loop, state, problem.steps)
     return [_as_typed(a, v) for a, v in zip(final, step.after, strict=True)], ys
 
 
@@ -143,7 +142,7 @@ def _input_work(
     problem: Problem,
     for_gradient: bool,
 ) -> Any:
-    """A function from a span's `Loop` and `Steps` to the program's sequences."""
+    """A function from a span's `Loop` and `Span` to the program's sequences."""
     step, sources = translation.step, translation.sequences
     values, stand_ins = [source.value for source in sources], [padding.UNCHANGED] * len(step.xs)
     computes = computes_on_inputs(translation)
@@ -161,20 +160,20 @@ def _input_work(
             instead = guards._replace(now=valid).instead()
         return step.of_inputs(values, consts, xs, instead)
 
-    def sequences(span: Loop, steps: Steps) -> list[Array]:
+    def sequences(short: Loop, span: Span) -> list[Array]:
         if not values:
             return []
         held, size = _hoisted_bytes(translation), None
-        if for_gradient and held > _LARGEST_DETOUR * _bytes(values):
-            size = spans.block_size(held, span)
+        if for_gradient and held > _LARGEST_DETOUR * size_in_bytes(values):
+            size = spans.block_size(held, short)
         mapped = (
             jax.vmap(at_one_step)
             if size is None
             else partial(lax.map, at_one_step, batch_size=size)
         )
-        arrays = mapped((steps.xs, steps.valid(span.length)))
+        arrays = mapped((span.xs, span.valid(short.length)))
         return [
-            _laid_out(translation, s, a, span.length) for s, a in zip(sources, arrays, strict=True)
+            _laid_out(translation, s, a, short.length) for s, a in zip(sources, arrays, strict=True)
         ]
 
     return sequences
@@ -183,11 +182,7 @@ def _input_work(
 def _hoisted_bytes(translation: Translation) -> int:
     """At most what JAX holds for one step, on the way to the program's sequences."""
     equations = needed(source.value for source in translation.sequences)
-    return _bytes([value for e in equations if e.varies for value in e.outputs])
-
-
-def _bytes(values: Sequence[Value]) -> int:
-    return sum(value.aval.size * value.aval.dtype.itemsize for value in values)
+    return size_in_bytes([value for e in equations if e.varies for value in e.outputs])
 
 
 def _is_read_in_place(translation: Translation, source: Source) -> bool:

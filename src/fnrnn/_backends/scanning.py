@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
 
 from fnrnn import _backends
 from fnrnn._backends import hoisting, loop, masks, programs
@@ -132,6 +131,8 @@ class Traced:
         if isinstance(route, Translation):
             is_guarded = is_guarded and programs.computes_on_inputs(route)
             differs |= programs.block_size(route, config.implementation, problem) is not None
+        else:
+            differs |= loop.block_size(step, problem) is not None
         arrays = (consts, problem.init, problem.reset_state, problem.steps)
         if self.has_effects or not (differs or is_guarded):
             return run(True, arrays)
@@ -169,19 +170,9 @@ def refuse_kernel(implementation: str, reason: str) -> None:
 
 def problem_of(config: Config, operands: Operands) -> Problem:
     """Flat operands, with the masks as `Steps` has them."""
-    length, batch = config.loop.length, config.batch
-
-    def spread(array: Array, *shape: int) -> Array:
-        return jnp.broadcast_to(lax.expand_dims(array, range(array.ndim, len(shape))), shape)
-
-    lengths, *flags = masks.normalise(operands.lengths, operands.resets, operands.mask, length)
-    lengths = jax.tree.map(lambda array: spread(array, *batch), lengths)
-    restart, mask = jax.tree.map(lambda array: spread(array, length, *batch), flags)
-    if restart is not None:
-        restart = masks.restarts(restart, lengths, mask, 0, config.loop.reverse)
-    if mask is not None:
-        lengths, mask = None, masks.valid_steps(lengths, mask, length, 0)
-    steps = Steps(operands.xs, lengths, mask, restart)
+    lengths, *_ = masks.normalise(operands.lengths, None, None, config.loop.length)
+    mask, resets = jax.tree.map(jnp.asarray, (operands.mask, operands.resets))
+    steps = Steps(operands.xs, lengths, mask, resets)
     return Problem(config.loop, config.checkpoint_every, operands.init, operands.reset_state, steps)
 
 

@@ -3,7 +3,8 @@
 That is so under explicit mesh axes and inside `shard_map`. Elsewhere these functions do nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import jax
@@ -49,6 +50,19 @@ def broadcast_like(
         *(sharding.spec[axes[i]] if i in axes else None for i in range(len(shape)))
     )
     return jnp.broadcast_to(array, shape, out_sharding=NamedSharding(sharding.mesh, spec))
+
+
+def shard_together(*arrays: Array) -> Sequence[Array]:
+    """The operands of a `where`, which refuses arrays of one shape that are sharded differently."""
+    shaped = [array for array in arrays if jnp.ndim(array)]
+    if not any(map(explicit_sharding, shaped)):
+        return arrays
+    model = reduce(jnp.logical_or, (jnp.zeros_like(array, bool) for array in shaped))
+    sharding = jax.typeof(model).sharding
+    return [
+        jax.sharding.reshard(array, sharding) if jnp.shape(array) == model.shape else array
+        for array in arrays
+    ]
 
 
 def vary_together(arrays: Any) -> Any:

@@ -1,40 +1,50 @@
-"""Giving a function another form under differentiation, with absent tangents kept symbolic."""
+"""Giving a function another form under differentiation.
 
-from collections.abc import Callable
+`jax.custom_jvp` will not do. If `vmap` meets it before the derivative does, JAX takes the mapped
+axes of the rule's results to be the function's, and where they differ the numbers are silently
+wrong. So this is a primitive, which puts every result's mapped axis first. It also keeps an absent
+tangent symbolic.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 
-from fnrnn._backends.primitive import varying
+from fnrnn import _undocumented
+from fnrnn._backends.primitive import can_unmap, transposed, varying
+from fnrnn._undocumented import Rules
+
+Flat = Callable[[list[Array]], list[Array]]
+# From the operands, and those of their tangents that are present by their flat index, to the
+# results and a list of their tangents, in which None is absent.
+Rule = Callable[[Any, dict[int, Array]], tuple[Any, list[Array | None]]]
 
 
 def differentiated_as(
     function: Callable[[Any], Any], equal: Callable[[Any], Any], arrays: Any
 ) -> Any:
     """`function(arrays)`, unless JAX differentiates it. An `equal` function then runs instead."""
-    call = jax.custom_jvp(function)
-
-    @partial(call.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> Any:
-        (arrays,), d_arrays, watch = primals, present(tangents), Watch()
-        leaves = jax.tree.leaves(arrays)
-        results, d_results = jax.jvp(
-            varying(lambda arrays: watch(equal(arrays)), arrays),
-            [{index: leaves[index] for index in d_arrays}],
-            [d_arrays],
-        )
-        return results, watch.with_absent(results, d_results)
-
-    return call(arrays)
+    structure = jax.tree.structure(arrays)
+    return _call(
+        function, _As(lambda flat: jax.tree.leaves(equal(structure.unflatten(flat)))), arrays
+    )
 
 
-def present(tangents: Any) -> dict[int, Array]:
-    """Those of a custom rule's tangents that are not absent, by their flat index."""
-    leaves = enumerate(jax.tree.leaves(tangents))
-    return {index: tangent for index, tangent in leaves if not isinstance(tangent, SymbolicZero)}
+def differentiated_by(function: Callable[[Any], Any], rule: Rule, arrays: Any, maps: bool) -> Any:
+    """`function(arrays)`, with a rule for its tangents, which `vmap` keeps only if it `maps`."""
+    structure = jax.tree.structure(arrays)
+
+    def flat_rule(flat: list[Array], tangents: dict[int, Array]) -> Any:
+        results, d_results = rule(structure.unflatten(flat), tangents)
+        return jax.tree.leaves(results), d_results
+
+    return _call(function, _By(flat_rule, maps), arrays)
 
 
 class Watch:
@@ -48,16 +58,124 @@ class Watch:
 
         @partial(identity.defjvp, symbolic_zeros=True)
         def _(primals: Any, tangents: Any) -> Any:
-            self._present.update(present(tangents))
+            leaves = enumerate(jax.tree.leaves(tangents))
+            self._present.update(i for i, leaf in leaves if not isinstance(leaf, SymbolicZero))
             return primals[0], tangents[0]
 
         return identity(results)
 
-    def with_absent(self, results: Any, tangents: Any) -> Any:
-        """`tangents`, with those zeros made symbolic again."""
-        leaves, structure = jax.tree.flatten(results)
-        pairs = enumerate(zip(leaves, jax.tree.leaves(tangents), strict=True))
-        return structure.unflatten(
-            tangent if index in self._present else zero_from_primal(result, symbolic_zeros=True)
-            for index, (result, tangent) in pairs
-        )
+    def present(self, tangents: Any) -> list[Array | None]:
+        """The leaves of `tangents`, with None for those zeros."""
+        leaves = enumerate(jax.tree.leaves(tangents))
+        return [tangent if index in self._present else None for index, tangent in leaves]
+
+
+@dataclass(frozen=True, eq=False)
+class _As:
+    equal: Flat
+
+    def jvp(self, arrays: list[Array], tangents: dict[int, Array]) -> Any:
+        watch, primals = Watch(), {index: arrays[index] for index in tangents}
+        function = varying(lambda arrays: watch(self.equal(arrays)), arrays)
+        results, d_results = jax.jvp(function, [primals], [tangents])
+        return results, watch.present(d_results)
+
+    def mapped(self, function: Flat, dims: list[Any]) -> "_As":
+        return _As(jax.vmap(self.equal, (dims,)))
+
+
+@dataclass(frozen=True, eq=False)
+class _By:
+    jvp: Rule
+    maps: bool
+
+    def mapped(self, function: Flat, dims: list[Any]) -> "_As | _By":
+        def jvp(arrays: list[Array], tangents: dict[int, Array]) -> Any:
+            return jax.vmap(self.jvp, (dims, {i: dims[i] for i in tangents}))(arrays, tangents)
+
+        return _By(jvp, maps=True) if self.maps else _As(jax.vmap(function, (dims,)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Derivative:
+    """That of the `whole` function, of whose results the primitive has `kept` some."""
+
+    rule: _As | _By
+    whole: Any
+    kept: Sequence[int]
+
+
+def _call(function: Callable[[Any], Any], rule: _As | _By, arrays: Any) -> Any:
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(arrays)
+    derivative = _Derivative(rule, jaxpr, range(len(jaxpr.out_avals)))
+    flat = _primitive.bind(*jax.tree.leaves(arrays), jaxpr=jaxpr, derivative=derivative)
+    return jax.tree.structure(results).unflatten(flat)
+
+
+def _run(*arrays: Array, jaxpr: Any, **_: Any) -> list[Array]:
+    return _undocumented.evaluate(jaxpr, jaxpr.consts, *arrays)
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], derivative: _Derivative, **_: Any
+) -> Any:
+    present = {index: tangent for index, tangent in enumerate(tangents) if tangent is not None}
+    results, d_results = derivative.rule.jvp(list(primals), present)
+    return [results[i] for i in derivative.kept], [d_results[i] for i in derivative.kept]
+
+
+def _batch(
+    size: int, arrays: Sequence[Array], dims: Sequence[Any], jaxpr: Any, derivative: _Derivative
+) -> tuple[list[Array], list[int | None]]:
+    if all(dim is None for dim in dims):
+        results = _primitive.bind(*arrays, jaxpr=jaxpr, derivative=derivative)
+        return results, [None] * len(results)
+    is_mapped = [False] * len(derivative.whole.out_avals)
+    look = custom_vmap(lambda results: ())
+
+    @look.def_vmap
+    def _(size: int, flags: Any, results: Any) -> Any:
+        is_mapped[:] = flags[0]
+        return (), ()
+
+    def function(arrays: list[Array]) -> list[Array]:
+        return _run(*arrays, jaxpr=derivative.whole)
+
+    jax.eval_shape(jax.vmap(lambda arrays: look(function(arrays)), (list(dims),)), list(arrays))
+    rule = derivative.rule.mapped(function, list(dims))
+    results = _call(jax.vmap(function, (list(dims),)), rule, list(arrays))
+    # A result that depends on nothing mapped is not mapped, as with `lax.scan`.
+    pairs = [
+        (results[i], 0) if is_mapped[i] or not can_unmap(results[i], 0) else (results[i][0], None)
+        for i in derivative.kept
+    ]
+    return [result for result, _ in pairs], [dim for _, dim in pairs]
+
+
+def _transpose(gradients: Sequence[Any], operands: Sequence[Any], jaxpr: Any, **_: Any) -> Any:
+    return transposed(partial(_run, jaxpr=jaxpr), gradients, operands)
+
+
+def _prune(used: list[bool], jaxpr: Any, derivative: _Derivative) -> Any:
+    kept = [index for index, is_used in zip(derivative.kept, used, strict=True) if is_used]
+    params = {
+        "jaxpr": _undocumented.without_dead_code(jaxpr, used),
+        "derivative": _Derivative(derivative.rule, derivative.whole, kept),
+    }
+    return params, [True] * len(jaxpr.in_avals), used
+
+
+_primitive = _undocumented.define_primitive(
+    "fnrnn_call",
+    platforms=(),
+    rules=Rules(
+        types=lambda *_, jaxpr, derivative: jaxpr.out_avals,
+        run=_run,
+        lower=lambda site, **params: partial(_run, **params),
+        batch=_batch,
+        jvp=_jvp,
+        transpose=_transpose,
+        prune=_prune,
+        checked=lambda checks_floats, **params: partial(_run, **params),
+    ),
+)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fnrnn._program.equations import Equation, Value, Varies, body_of, flatten, needed
-from fnrnn._program.primitives import CALLS, CHECKPOINTS, CUSTOM_CALLS, KERNELS, POINTWISE
+from fnrnn._program.primitives import CALLS, KERNELS, POINTWISE, WRAPPERS
 
 
 class Marker(enum.Enum):
@@ -47,7 +47,7 @@ def of_operands(equation: Equation, uses: Uses) -> list[set[Use]]:
     if name == "cond":
         branches = [_of_body(branch, results) for branch in equation.params["branches"]]
         return [{SHARED}, *(set().union(*each) for each in zip(*branches, strict=True))]
-    if name in CALLS | CHECKPOINTS | CUSTOM_CALLS | KERNELS and (body := body_of(equation)):
+    if name in WRAPPERS | KERNELS and (body := body_of(equation)):
         return _of_body(body, results)
     if name in ("optimization_barrier", "device_put"):
         return results

@@ -13,7 +13,7 @@ import jax
 from fnrnn import _undocumented
 from fnrnn._program import linearity
 from fnrnn._program.linearity import is_inexact
-from fnrnn._program.primitives import KERNELS
+from fnrnn._program.primitives import CUSTOM_CALLS, KERNELS, WRAPPERS
 from fnrnn._undocumented import is_literal, jaxprs_in
 
 # `vmap` runs both sides of a `cond`, and draws other numbers from these generators.
@@ -92,6 +92,8 @@ class Equation:
         is_mapped = most is Varies.WITH_INPUT
         if self.name == "rng_uniform" or (is_mapped and not _is_mappable(self.original)):
             return f"the operation {self.name}"
+        if is_mapped and self.name in CUSTOM_CALLS and not self._maps_all_results():
+            return "a custom derivative that changes from step to step while its value does not"
         # Outside the loop, the rule would meet the sum of all steps' gradients, and not each.
         if (
             any(v.varies is Varies.NEVER and v.has_gradient for v in self.inputs)
@@ -104,6 +106,11 @@ class Equation:
     def is_linear(self) -> bool:
         """Whether its derivative is linear in the gradient, as all but custom ones are."""
         return linearity.has_linear_rules(self.original)
+
+    def _maps_all_results(self) -> bool:
+        """`vmap` sums the gradient of a result that it does not map, before it applies the rule."""
+        arguments = [Value(value.aval, value.varies, is_constant=True) for value in self.inputs]
+        return all(value.varies for value in flatten(body_of(self), arguments, WRAPPERS))
 
     def __call__(self, *arrays: Any) -> list[Any]:
         return _undocumented.bind(self.original, arrays)
@@ -202,6 +209,10 @@ def compute(
         for value, array in zip(equation.outputs, outputs, strict=True):
             arrays.setdefault(value, array)
     return read(results)
+
+
+def size_in_bytes(values: Iterable[Value]) -> int:
+    return sum(value.aval.size * value.aval.dtype.itemsize for value in values)
 
 
 def _is_mappable(original: Any) -> bool:

@@ -20,11 +20,10 @@ from fnrnn import _undocumented
 from fnrnn._program.primitives import (
     ADDITIVE,
     BILINEAR,
-    CALLS,
-    CHECKPOINTS,
     CUSTOM_CALLS,
     KERNELS,
     LINEAR,
+    WRAPPERS,
 )
 from fnrnn._undocumented import is_literal, jaxprs_in
 
@@ -91,7 +90,7 @@ def _classify(jaxpr: Any, arguments: Sequence[_Kind], dtypes: set[np.dtype]) -> 
 
     for equation in jaxpr.eqns:
         operands = list(map(kind_of, equation.invars))
-        if equation.primitive.name in CALLS | CHECKPOINTS | CUSTOM_CALLS:
+        if equation.primitive.name in WRAPPERS:
             results = _classify(next(jaxprs_in(equation.params)), operands, dtypes)
         else:
             results = [_kind_of_result(equation, operands, dtypes)] * len(equation.outvars)

@@ -24,12 +24,14 @@ from fnrnn._program.evaluate import Values
 from fnrnn._program.program import Matrix, Program
 
 
-def forward(layer: Layer, inputs: Inputs) -> Outputs:
-    """The outputs and the final states."""
+def forward(layer: Layer, inputs: Inputs, guarded: bool = True) -> Outputs:
+    """The outputs and the final states. JAX can transpose them only if they are not `guarded`."""
     states, ys = [], []
     for direction in range(len(layer.reverse)):
         steps, fixed = _prepared(layer, inputs, direction)
-        step = partial(_step, layer.program, _stand_ins(steps, fixed), fixed)
+        stand_ins = _stand_ins(steps, fixed)
+        stand_ins = lax.stop_gradient(stand_ins) if guarded else stand_ins
+        step = partial(_step, layer.program, guarded, stand_ins, fixed)
         final, outputs = lax.scan(step, fixed.initial, steps)
         states.append(final)
         ys.append(from_steps(layer, direction, outputs))
@@ -55,7 +57,7 @@ def backward(layer: Layer, inputs: Inputs, d_out: Outputs) -> Inputs:
 def _scan_backward(
     layer: Layer, steps: Steps, fixed: Fixed, d_final: Arrays
 ) -> tuple[Arrays, Fixed]:
-    step = partial(_step, layer.program, _stand_ins(steps, fixed))
+    step = partial(_step, layer.program, True, lax.stop_gradient(_stand_ins(steps, fixed)))
     live = [index for index in range(len(d_final)) if index not in layer.dead_states]
 
     def step_back(carry: tuple[Arrays, Fixed], scanned: tuple[Arrays, Steps]) -> Any:
@@ -97,19 +99,21 @@ def _stand_ins(steps: Steps, fixed: Fixed) -> tuple[Arrays, Arrays] | None:
     time, exists = masks.first_real(None, steps.valid, reverse=False)
     restart = None if steps.restart is None else masks.at_time(steps.restart, time)
     state = restarted(restart, fixed.initial, fixed.reset_state)
-    return lax.stop_gradient((state, tuple(masks.stand_in(x, time, exists) for x in steps.xs)))
+    return state, tuple(masks.stand_in(x, time, exists) for x in steps.xs)
 
 
 def _step(
-    program: Program, stand_ins: Any, fixed: Fixed, state: Arrays, now: Steps
+    program: Program, guarded: bool, stand_ins: Any, fixed: Fixed, state: Arrays, now: Steps
 ) -> tuple[Arrays, Arrays]:
+    guard = now.valid if guarded else None
+
     def multiply(matrix: Matrix, linear: Linear, operand: Array) -> Array:
         product = products.product(matrix, linear, CPU)
-        return masks.detached(now.valid, product(masks.finite(now.valid, operand)))
+        return masks.detached(guard, product(masks.finite(guard, operand)))
 
     before = restarted(now.restart, state, fixed.reset_state)
     before, xs = where(now.valid, (before, now.xs), stand_ins)
-    leaves = {"state": before, "sequence": xs, "row": masks.detached(now.valid, fixed.rows)}
+    leaves = {"state": before, "sequence": xs, "row": masks.detached(guard, fixed.rows)}
     linears = zip(program.matrices, _transposed(fixed.weights), strict=True)
     values = Values(leaves, {}, [partial(multiply, *pair) for pair in linears])
     after, outputs = map(values.all, program.differentiable)

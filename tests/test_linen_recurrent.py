@@ -1,5 +1,6 @@
 """`fnrnn.linen.Recurrent`, against Linen's own layers."""
 
+import functools
 import pickle
 
 import jax
@@ -100,19 +101,34 @@ def test_our_cell_gives_what_our_layer_gives():
     assert_close(layer.apply(variables, X, **masks), expected)
 
 
-def test_an_eager_call_is_traced_once_and_reads_the_current_parameters():
-    traces = []
-
-    def activation(x):
-        traces.append(None)
-        return jnp.tanh(x)
-
-    layer = Recurrent(nn.SimpleCell(5, activation_fn=activation), batch_first=True)
+def test_a_repeated_eager_call_compiles_nothing_and_reads_the_current_parameters(caplog):
+    layer = Recurrent(nn.SimpleCell(5), batch_first=True)
     variables = drawn(layer)
     layer.apply(jax.tree.map(np.zeros_like, variables), X)
-    traces.clear()
-    assert_close(layer.apply(variables, X)[0], nn.RNN(nn.SimpleCell(5)).apply(variables, X))
-    assert not traces
+    with jax.log_compiles():
+        output, _ = layer.apply(variables, X)
+    assert "Compiling" not in caplog.text
+    assert_close(output, nn.RNN(nn.SimpleCell(5)).apply(variables, X))
+
+
+def test_an_eager_call_follows_a_change_to_what_its_cell_reads():
+    settings = {}
+    cell = nn.SimpleCell(5, activation_fn=lambda x: jnp.tanh(settings["gain"] * x))
+    layer = Recurrent(cell, batch_first=True)
+    for settings["gain"] in 1.0, 0.5:
+        variables = drawn(layer)
+        assert_close(layer.apply(variables, X)[0], nn.RNN(cell).apply(variables, X))
+
+
+def test_an_override_that_wraps_our_call_is_run():
+    class Doubling(fnrnn.linen.RNNCell):
+        @functools.wraps(fnrnn.linen.RNNCell.__call__)
+        def __call__(self, input, hx=None):
+            return super().__call__(2 * input, hx)
+
+    plain = Recurrent(fnrnn.linen.RNNCell(5))
+    variables = drawn(plain)
+    assert_close(Recurrent(Doubling(5)).apply(variables, X), plain.apply(variables, 2 * X))
 
 
 def test_a_cell_may_hold_an_array():

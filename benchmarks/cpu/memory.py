@@ -62,7 +62,7 @@ def memory(_: int) -> Iterator[Record]:
             ours = temporaries(case, steps, fnrnn.scan)
             yield at_most(round(bound / 1e6, 1), f"{label}: inference", ours / 1e6)
             chunked = partial(fnrnn.scan, checkpoint_every=CHUNK)
-            bound = 2 * temporaries(case, steps, _in_chunks, training=True) + ALLOWANCE
+            bound = 2 * temporaries(case, steps, in_chunks, training=True) + ALLOWANCE
             ours = temporaries(case, steps, chunked, training=True)
             yield at_most(round(bound / 1e6, 1), f"{label}: training in chunks", ours / 1e6)
 
@@ -88,7 +88,7 @@ def temporaries(case: Case, steps: int, scan: Callable[..., Any], training: bool
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
-def _in_chunks(step: Callable[..., Any], h: Array, xs: Array) -> tuple[Array, Array]:
+def in_chunks(step: Callable[..., Any], h: Array, xs: Array) -> tuple[Array, Array]:
     """`checkpoint_every`, as one writes it with `lax.scan`."""
     chunk = jax.checkpoint(partial(lax.scan, step))
     return lax.scan(chunk, h, xs.reshape(-1, CHUNK, *xs.shape[1:]))

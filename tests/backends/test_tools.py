@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import fnrnn
-from fnrnn import _undocumented as undocumented
 from tests.backends.test_transforms import INPUT, B, T, make_params, normal, score
 from tests.tolerance import assert_close
 
@@ -168,29 +167,3 @@ print(np.asarray(jax.jit(jax.grad(loss))(params, x)[1]).sum(), sum(hits))
     )
     assert (no_hits, hits) == ("0", "1")
     assert first == second != "0.0"
-
-
-def test_this_jax_has_all_that_the_kernels_need():
-    assert undocumented.missing() is None
-    for name in "jax.core:Nothing", "jax.nothing:Zero", "jax.interpreters.mlir:ModuleContext.none":
-        assert not undocumented._exists(name)
-
-
-def test_on_a_jax_that_lacks_something_auto_warns_once_and_runs_xla():
-    script = """
-import jax, numpy as np
-del jax.interpreters.batching.fancy_primitive_batchers
-import fnrnn
-params, x = fnrnn.init_params(jax.random.key(0), "gru", 3, 5), np.ones((2, 4, 3), np.float32)
-def gradient(name):
-    run = lambda x: fnrnn.gelu(fnrnn.gru(x, None, params, implementation=name)[0]).sum()
-    return jax.jit(jax.vmap(jax.grad(run)))(x)
-np.testing.assert_allclose(gradient("auto"), gradient("reference"), atol=1e-6)
-try:
-    gradient("native")
-except ValueError as error:
-    print(error)
-"""
-    done = python(script)
-    assert done.stderr.count("the slower XLA path runs") == 1
-    assert "need jax.interpreters.batching.fancy_primitive_batchers" in done.stdout

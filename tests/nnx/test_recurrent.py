@@ -1,5 +1,6 @@
 """`fnrnn.Recurrent`, against Flax's own layers and against PyTorch."""
 
+import functools
 import pickle
 
 import jax
@@ -229,20 +230,69 @@ def test_changes_that_cannot_be_followed_are_refused():
         Recurrent(Followed(Keeping()))(X)
 
 
-def test_an_eager_call_is_traced_once_and_reads_the_current_parameters():
-    traces = []
-
-    class Counting(nnx.SimpleCell):
-        def __call__(self, h, x):
-            traces.append(None)
-            return super().__call__(h, x)
-
-    layer = Recurrent(make(Counting))
+def test_a_repeated_eager_call_compiles_nothing_and_reads_the_current_parameters(caplog):
+    layer, other = Recurrent(make()), make(seed=1)
     layer(X)
-    traces.clear()
-    nnx.update(layer.cell, nnx.state(make(seed=1)))
-    assert_close(layer(X), Recurrent(make(seed=1))(X))
-    assert not traces
+    nnx.update(layer.cell, nnx.state(other))
+    with jax.log_compiles():
+        output, _ = layer(X)
+    assert "Compiling" not in caplog.text
+    assert_close(output, flax_layer(other)(X)[1])
+
+
+GAIN = 1.0
+
+
+class Settings:
+    gain = 1.0
+
+
+class Reading(nnx.SimpleCell):
+    """It reads a global, a class attribute and a plain object, none of which Flax sees change."""
+
+    gain, settings = 1.0, Settings()
+
+    def __call__(self, h, x):
+        return super().__call__(h, x * GAIN * Reading.gain * self.settings.gain)
+
+
+@pytest.mark.parametrize("gain", [0.5, np.float32([[0.5]])], ids=["number", "array"])
+@pytest.mark.parametrize("owner", ["module", "class", "object"])
+def test_an_eager_call_follows_a_change_to_what_its_cell_reads(monkeypatch, owner, gain):
+    cell = make(Reading)
+    layer, outputs = Recurrent(cell), []
+    for value in gain, 3 * gain:
+        if owner == "module":
+            monkeypatch.setitem(globals(), "GAIN", value)
+        else:
+            monkeypatch.setattr(Reading if owner == "class" else cell.settings, "gain", value)
+        outputs.append(layer(X)[0])
+        assert_close(outputs[-1], flax_layer(cell)(X)[1])
+    assert not np.allclose(*outputs)
+
+
+def test_an_eager_gradient_follows_a_change_to_a_custom_derivative():
+    settings = Settings()
+    scaled = jax.custom_vjp(lambda x: x)
+    scaled.defvjp(lambda x: (x, None), lambda _, g: (settings.gain * g,))
+
+    class Scaling(nnx.SimpleCell):
+        def __call__(self, h, x):
+            return super().__call__(h, scaled(x))
+
+    layer = Recurrent(make(Scaling))
+    before = jax.grad(lambda x: layer(x)[0].sum())(X)
+    settings.gain = -2.0
+    assert_close(jax.grad(lambda x: layer(x)[0].sum())(X), -2 * before)
+
+
+def test_an_override_that_wraps_our_call_is_run():
+    class Doubling(fnrnn.RNNCell):
+        @functools.wraps(fnrnn.RNNCell.__call__)
+        def __call__(self, input, hx=None):
+            return super().__call__(2 * input, hx)
+
+    assert_close(Recurrent(make(Doubling))(X), Recurrent(make(fnrnn.RNNCell))(2 * X))
 
 
 def test_pickling_shapes_and_an_ensemble():

@@ -283,6 +283,47 @@ def test_time_features_and_weights_may_be_sharded_too(implementation, kind):
         assert_close(run(implementation, jax.device_put(params, P("b")), data), expected)
 
 
+def plain_scan(scan, weight, h, xs):
+    def step(h, x):
+        h = jnp.tanh(jnp.matmul(h, weight, out_sharding=jax.typeof(h).sharding) + x)
+        return h, h
+
+    return scan(step, h, xs)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "native", "xla", "reference"])
+@pytest.mark.parametrize("spec", [(None, "model"), ("data", "model")], ids=str)
+def test_a_state_that_is_sharded_by_its_features_stays_so(implementation, spec):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
+        arrays = normal(8, 8) / 3, normal(4, 8), normal(5, 4, 8)
+        arrays = jax.device_put(arrays, (P(None, "model"), P(*spec), P(None, *spec)))
+
+        def run(scan, *arrays):
+            results, pull_back = jax.vjp(partial(plain_scan, scan), *arrays)
+            return plain_scan(scan, *arrays), results, pull_back(results)
+
+        actual = quickly(partial(run, partial(fnrnn.scan, implementation=implementation)))(*arrays)
+        expected = quickly(partial(run, jax.lax.scan))(*arrays)
+    assert_close(actual, expected)
+    assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "xla", "reference"])
+@pytest.mark.parametrize("width", [8, 256])
+def test_a_gradient_may_stay_unreduced(implementation, width):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+        arrays = normal(width, width) / width**0.5, normal(4, width), normal(5, 4, width)
+        arrays = jax.device_put(arrays, (P(reduced={"data"}), P("data"), P(None, "data")))
+
+        def gradient(scan, *arrays):
+            unreduced = jax.grad(lambda *a: jnp.sin(plain_scan(scan, *a)[1]).sum())(*arrays)
+            assert jax.typeof(unreduced).sharding.spec.unreduced == {"data"}
+            return jax.sharding.reshard(unreduced, P())
+
+        ours = partial(fnrnn.scan, implementation=implementation)
+        assert_close(*(quickly(partial(gradient, scan))(*arrays) for scan in (ours, jax.lax.scan)))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("implementation", ["auto", "native"])
 def test_an_abstract_mesh(implementation, kind):

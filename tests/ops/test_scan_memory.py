@@ -1,4 +1,4 @@
-"""What `scan` holds does not grow with the number of steps. XLA's plan says so, and nothing runs."""
+"""What `scan` holds does not grow with the number of steps. XLA's plan of buffers tells."""
 
 from functools import partial
 

@@ -21,7 +21,6 @@ from jax.extend.core import jaxpr_as_fun
 
 from fnrnn._backends import hoisting, spans
 from fnrnn._backends.native import library
-from tests.backends.cuda import emulation
 from tests.backends.native import driver as drivers
 from tests.program import cases, hazards
 from tests.program.compiling import carefully, quickly
@@ -70,9 +69,9 @@ def check(seed, driver=None, jit=quickly):
     _judge(partial(_check, seed, driver), *well_conditioned(seed), jit)
 
 
-def check_hazards(seed, jit=quickly, cuda=False):
-    """Run a case with hazards on every implementation that takes it, and return those."""
-    return _judge(partial(_check_hazards, seed, cuda), *well_conditioned(seed, hazards.Case), jit)
+def check_hazards(seed, jit=quickly):
+    """Run a case with hazards on `xla`, `reference`, and "native" or "auto", which it returns."""
+    return _judge(partial(_check_hazards, seed), *well_conditioned(seed, hazards.Case), jit)
 
 
 def _judge(check, case, numbers, expected, jit):
@@ -93,8 +92,8 @@ def _compare_for(seed, case, expected, label, results, tolerance):
         raise AssertionError(f"seed {seed} on {label}: {error}\n{case}") from None
 
 
-def _check_hazards(seed, cuda, case, numbers, expected, jit):
-    compare, ran = partial(_compare_for, seed, case, expected), []
+def _check_hazards(seed, case, numbers, expected, jit):
+    compare = partial(_compare_for, seed, case, expected)
 
     def run(name, numbers):
         return jit(partial(case.everything, partial(case.ours, name)))(*numbers)
@@ -107,20 +106,17 @@ def _check_hazards(seed, cuda, case, numbers, expected, jit):
         if case.hoists_everything:
             patch.setattr(hoisting, "_LEAST_WEIGHTS", 0)
             patch.setattr(hoisting, "_LEAST_WEIGHTS_PER_RESULT", 0)
-        for name in ("native", "cuda") if cuda else ("native",):
-            try:
-                with emulation.emulated() if name == "cuda" else contextlib.nullcontext():
-                    compare(name, run(name, numbers), TOLERANCE)
-                ran.append(name)
-            except ValueError as error:
-                if f'implementation="{name}" cannot run' not in str(error):
-                    raise
-        if not ran:
-            compare("auto", run("auto", numbers), TOLERANCE)
+        try:
+            in_float32, results = "native", run("native", numbers)
+        except ValueError as error:
+            if 'implementation="native" cannot run' not in str(error):
+                raise
+            in_float32, results = "auto", run("auto", numbers)
+        compare(in_float32, results, TOLERANCE)
         with jax.enable_x64():
             for name in "xla", "reference":
                 compare(name, run(name, _widened(numbers)), TOLERANCE_64)
-    return [*(ran or ["auto"]), "xla", "reference"]
+    return in_float32
 
 
 def _lax_scan_takes(case, data):
@@ -169,13 +165,13 @@ def main():
     parser.add_argument("--minutes", type=float, default=5, help="the longest time to run")
     parser.add_argument("--first", type=int, default=0, help="the first one's seed")
     parser.add_argument("--hurry", action="store_true", help="compile without XLA's optimisation")
-    parser.add_argument("--cuda", action="store_true", help="give hazards to the GPU's kernel too")
     parser.add_argument(
         "--sanitize", action="store_true", help="run programs under AddressSanitizer"
     )
     arguments, failed, count = parser.parse_args(), [], 0
     if arguments.sanitize and arguments.kind != "programs":
         parser.error("--sanitize needs --kind programs")
+    jax.config.update("jax_numpy_rank_promotion", "raise")  # As in the tests.
     jit, end = quickly if arguments.hurry else carefully, time.monotonic() + 60 * arguments.minutes
     with sanitized() if arguments.sanitize else contextlib.nullcontext() as driver:
         while count < arguments.count and time.monotonic() < end:
@@ -184,7 +180,7 @@ def main():
                 if arguments.kind == "programs":
                     check(seed, driver, jit)
                 else:
-                    check_hazards(seed, jit, arguments.cuda)
+                    check_hazards(seed, jit)
             except Exception:
                 failed.append(seed)
                 print(f"Seed {seed}:", traceback.format_exc(-3), flush=True)

@@ -181,10 +181,10 @@ def _span(steps: Steps, loop: Loop, waiting: Array | None) -> tuple[Span, Array 
     if steps.resets is not None:
         restart = masks.restarts(steps.flags(steps.resets), lengths, mask, 0, loop.reverse)
     if restart is not None and waiting is not None:
-        time, exists = loop.length - 1, True
+        time, exists = jnp.full_like(waiting, loop.length - 1, jnp.int32), True
         if steps.is_ragged:
             time, exists = masks.first_real(lengths, mask, reverse=True)
-        is_first = lax.broadcasted_iota(jnp.int32, restart.shape, 0) == jnp.asarray(time)[None]
+        is_first = lax.broadcasted_iota(jnp.int32, restart.shape, 0) == time[None]
         restart |= is_first & (waiting & exists)[None]
         waiting = reset_at_first_step(steps, waiting)
     return Span(steps.xs, lengths, mask, restart), waiting

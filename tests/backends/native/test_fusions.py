@@ -91,6 +91,7 @@ def check(expressions):
     with jax.enable_x64():
         for expression in expressions:
             exact = fold(expression, lambda op, *a: FUNCTIONS[op](*a), partial(next, rows))
+            exact = exact.astype(np.float32)
             actual, results = np.split(results, [exact.size])
             np.testing.assert_allclose(actual, exact, 1e-4, 1e-5, err_msg=str(expression))
     assert not results.size
@@ -124,7 +125,7 @@ def test_the_table_has_every_fused_instruction_of_the_kernel():
 
 def test_a_fusion_by_name_would_be_found(monkeypatch):
     monkeypatch.setitem(fusions.FUSIONS, fusions.Pair("gelu", "tanh", 0), "gelu_tanh")
-    with pytest.raises(AssertionError, match="'tanh', .'gelu'"):
+    with pytest.raises(AssertionError, match=r"\('tanh', \('gelu'"):
         check(pairs("tanh"))
 
 

@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 import fnrnn
 from benchmarks.gpu.h100 import launches
 from fnrnn._backends.xla import schedule
+from tests.program import fuzz, hazards
 from tests.program.compiling import quickly
 from tests.tolerance import assert_close
 
@@ -308,7 +309,7 @@ def test_a_state_that_is_sharded_by_its_features_stays_so(implementation, spec):
     assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
 
 
-@pytest.mark.parametrize("implementation", ["auto", "xla", "reference"])
+@pytest.mark.parametrize("implementation", ["auto", "native", "xla", "reference"])
 @pytest.mark.parametrize("width", [8, 256])
 def test_a_gradient_may_stay_unreduced(implementation, width):
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
@@ -342,3 +343,9 @@ def test_an_abstract_mesh(implementation, kind):
     assert ("fnrnn_layer" in program) == (implementation == "native")
     layer = jax.jit(partial(bidirectional, "auto", key=None))
     assert jax.export.export(layer, platforms=("cpu",))(*arguments).nr_devices == 2
+
+
+@pytest.mark.parametrize("seed", [0, 9, 18])
+def test_random_steps_with_hazards(seed):
+    assert hazards.Case(seed).mesh
+    fuzz.check_hazards(seed)

@@ -145,7 +145,7 @@ class Operation:
     required: bool
     plain: Function | None = None
     jvp: Callable[[Axes, Any, dict[int, Array]], tuple[Any, Any]] | None = None
-    transpose: Callable[[Axes, Any, Any], Sequence[Array]] | None = None
+    transpose: Callable[[Axes, Any, Any], Sequence[Array | None]] | None = None
     transposable: Function | None = None
     elementwise: str | None = None
     unrolled: Function | None = None

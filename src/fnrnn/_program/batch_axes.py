@@ -125,7 +125,7 @@ def _same_axis(equation: Equation, axis: int) -> list[Use]:
 def _working_along(axes: Callable[[Any], Iterable[int]]) -> Rule:
     """An operation that keeps the rank. `axes` gives those that it mixes, from its parameters."""
 
-    def rule(equation: Equation, axis: int) -> list[Use] | None:
+    def rule(equation: Equation, axis: int) -> Sequence[Use] | None:
         size = equation.outputs[0].aval.shape[axis]
         shapes = [value.aval.shape for value in equation.inputs]
         is_resized = any(shape[axis] != size for shape in shapes if shape)
@@ -137,7 +137,7 @@ def _working_along(axes: Callable[[Any], Iterable[int]]) -> Rule:
 def _leading(core_axes: int) -> Rule:
     """An operation on the last `core_axes` of its operands, or one that appends axes."""
 
-    def rule(equation: Equation, axis: int) -> list[Use] | None:
+    def rule(equation: Equation, axis: int) -> Sequence[Use] | None:
         if axis < equation.inputs[0].aval.ndim - core_axes:
             return _same_axis(equation, axis)
         return None if core_axes else [SHARED] * len(equation.inputs)
@@ -154,7 +154,7 @@ def _broadcast(equation: Equation, axis: int) -> list[Use]:
     return [axes.index(axis) if axis in axes and shape[axes.index(axis)] != 1 else SHARED]
 
 
-def _reshape(equation: Equation, axis: int) -> list[Use] | None:
+def _reshape(equation: Equation, axis: int) -> Sequence[Use] | None:
     before, after = _shapes(equation)
     if equation.params.get("dimensions") is None:
         for old, size in enumerate(before):
@@ -163,7 +163,7 @@ def _reshape(equation: Equation, axis: int) -> list[Use] | None:
     return None
 
 
-def _stack(equation: Equation, axis: int) -> list[Use] | None:
+def _stack(equation: Equation, axis: int) -> Sequence[Use] | None:
     new = equation.params["axis"]
     return None if axis == new else [axis - 1 if axis > new else axis] * len(equation.inputs)
 
@@ -180,13 +180,13 @@ def _dot(equation: Equation, axis: int) -> list[Use]:
     return sources[axis]
 
 
-def _convolution(equation: Equation, axis: int) -> list[Use] | None:
+def _convolution(equation: Equation, axis: int) -> Sequence[Use] | None:
     image, _, result = equation.params["dimension_numbers"]
     is_batch = axis == result[0] and equation.params["batch_group_count"] == 1
     return [image[0], SHARED] if is_batch else None
 
 
-def _gather(equation: Equation, axis: int) -> list[Use] | None:
+def _gather(equation: Equation, axis: int) -> Sequence[Use] | None:
     numbers, (before, after) = equation.params["dimension_numbers"], _shapes(equation)
     if axis in numbers.offset_dims:
         gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)

@@ -73,9 +73,9 @@ def summed_over_directions(
 ) -> Inputs:
     """The gradients of the inputs, from each direction's."""
     d_weights, d_rows, d_states, d_resets, _ = zip(*gradients, strict=True)
-    dxs, d_rows = (jax.tree.map(lambda *a: reduce(jnp.add, a), *own) for own in (dxs, d_rows))
-    dxs = tuple(dx.astype(x.dtype) for dx, x in zip(dxs, inputs.xs, strict=True))
-    return Inputs(dxs, d_rows, d_states, d_weights, inputs.reset_states and d_resets)
+    totals, d_rows = (jax.tree.map(lambda *a: reduce(jnp.add, a), *own) for own in (dxs, d_rows))
+    d_xs = tuple(dx.astype(x.dtype) for dx, x in zip(totals, inputs.xs, strict=True))
+    return Inputs(d_xs, d_rows, d_states, d_weights, inputs.reset_states and d_resets)
 
 
 def _scan_forward(

@@ -11,7 +11,7 @@ import fnrnn
 from benchmarks.cpu.memory import ALLOWANCE, CASES, CHUNK, STEPS, in_chunks, temporaries
 from fnrnn._backends import spans
 from tests.backends.test_transforms import normal
-from tests.ops.scans import H0, XS, B, T, U, W, derivatives, on_all, on_cpu, ours, twice
+from tests.ops.scans import H0, XS, B, T, U, W, derivatives, on_all, ours, twice
 from tests.program import rows
 from tests.tolerance import assert_close
 
@@ -19,14 +19,14 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 @each_case
-@on_cpu
+@on_all
 def test_inference(case, implementation):
     bound = 2 * temporaries(case, 10 * STEPS, lax.scan) + ALLOWANCE
     assert temporaries(case, 10 * STEPS, ours(implementation)) <= bound
 
 
 @each_case
-@on_cpu
+@on_all
 def test_inference_with_masks_in_reverse(case, implementation):
     def masked(step, h, xs):
         lengths = jnp.arange(len(h)) * 1000
@@ -36,7 +36,7 @@ def test_inference_with_masks_in_reverse(case, implementation):
 
 
 @each_case
-@on_cpu
+@on_all
 def test_training_in_chunks(case, implementation):
     bound = 2 * temporaries(case, STEPS, in_chunks, training=True) + ALLOWANCE
     scan = ours(implementation, checkpoint_every=CHUNK)

@@ -51,9 +51,8 @@ def block_size(translation: Translation, implementation: str, problem: Problem) 
     if not translation.sequences:  # A sequence of zeros tells the number of steps.
         copied += row_bytes
     widths = sum(program.sequences) + sum(view.width for view in program.outputs)
-    if _runs_on_xla(
-        translation, implementation
-    ):  # It reverses, masks and multiplies whole sequences.
+    if not _runs_natively(translation, implementation):
+        # The others reverse, mask and multiply whole sequences.
         products = (matrix.outputs for matrix in program.matrices if matrix.source is not None)
         copied += row_bytes * (widths + sum(products))
     if spans.block_size(copied, problem.loop) is None:
@@ -197,12 +196,12 @@ def _is_read_in_place(translation: Translation, source: Source) -> bool:
     )
 
 
-def _runs_on_xla(translation: Translation, implementation: str) -> bool:
+def _runs_natively(translation: Translation, implementation: str) -> bool:
     """On this process's default platform. Only the memory that inference takes depends on it."""
     if implementation == "auto":
         program = translation.program
         implementation = _backends.automatic(jax.default_backend(), program.graph.dtype, program)
-    return implementation == "xla"
+    return implementation == "native"
 
 
 def _laid_out(translation: Translation, source: Source, array: Any, *steps: int) -> Array:

@@ -1,5 +1,6 @@
 """The suite that compares the temporaries of `fnrnn.scan` and `lax.scan`. Nothing is run."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 import fnrnn
-from benchmarks.cpu.results import Record, at_most
+from benchmarks.cpu.results import Record, at_most, task_name
 
 STEPS, HIDDEN, WORDS = 20_000, 64, 10_000
 # Inference may take twice `lax.scan`'s temporaries, and this much more.
@@ -54,17 +55,14 @@ CASES = {
 
 
 def memory(_: int) -> Iterator[Record]:
-    """Each case at T and at ten times T."""
-    for name, case in CASES.items():
-        for steps in STEPS, 10 * STEPS:
-            bound = 2 * temporaries(case, steps, lax.scan) + ALLOWANCE
-            label = f"`scan`'s temporaries in MB, {name}, T = {steps:,}"
-            ours = temporaries(case, steps, fnrnn.scan)
-            yield at_most(round(bound / 1e6, 1), f"{label}: inference", ours / 1e6)
-            chunked = partial(fnrnn.scan, checkpoint_every=CHUNK)
-            bound = 2 * temporaries(case, steps, in_chunks, training=True) + ALLOWANCE
-            ours = temporaries(case, steps, chunked, training=True)
-            yield at_most(round(bound / 1e6, 1), f"{label}: training in chunks", ours / 1e6)
+    """Each case at T and at ten times T, in inference and then in training with chunks."""
+    chunked = partial(fnrnn.scan, checkpoint_every=CHUNK)
+    scans = {False: (fnrnn.scan, lax.scan), True: (chunked, in_chunks)}
+    for name, steps, training in itertools.product(CASES, (STEPS, 10 * STEPS), scans):
+        ours, peer = (temporaries(CASES[name], steps, s, training) / 1e6 for s in scans[training])
+        label = f"`scan`'s temporaries in MB, {name}, T = {steps:,}, {task_name(training)}"
+        record = at_most(round(2 * peer + ALLOWANCE / 1e6, 1), label, ours)
+        yield record | {"step": name, "steps": steps, "peer_value": peer}
 
 
 def temporaries(case: Case, steps: int, scan: Callable[..., Any], training: bool = False) -> int:

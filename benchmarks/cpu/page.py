@@ -60,7 +60,8 @@ def tables(suites: dict[str, Record]) -> dict[str, str]:
     records = [record for suite in suites.values() for record in suite["records"]]
     machines = dict.fromkeys(
         f"{suite['machine']}; {', '.join(map(' '.join, suite['versions'].items()))}."
-        for suite in suites.values()
+        for name, suite in suites.items()
+        if name != "memory"  # It times nothing.
     )
     ratios = [
         [label, f"{record['value']:.2f}"]
@@ -74,6 +75,7 @@ def tables(suites: dict[str, Record]) -> dict[str, str]:
         "summary": report.table(["Use", "Peer", "Training", "Inference"], _summary(suites)),
         "cases": _cases([r for r in suites["main"]["records"] if r.get("case") in _SHOWN]),
         "ratios": report.table(["Measure", "Ratio"], ratios),
+        "memory": _memory(suites["memory"]["records"]),
         "streams": report.table(["Call", "ms"], ways),
     }
 
@@ -89,6 +91,15 @@ def _summary(suites: dict[str, Record]) -> list[list[str]]:
             [label, peer, *(f"**{mean(s):.2f}×** ({min(s):.2f})" if s else "" for s in own)]
         )
     return rows
+
+
+def _memory(records: list[Record]) -> str:
+    rows: dict[tuple[str, str], list[str]] = {}
+    for record in records:
+        cells = rows.setdefault((record["step"].capitalize(), f"{record['steps']:,}"), [])
+        cells.append(f"{record['value']:.1f} ({record['peer_value']:.1f})")
+    header = ["Step", "T", "Inference", "Training in chunks"]
+    return report.table(header, ([*key, *cells] for key, cells in rows.items()))
 
 
 def _cases(records: list[Record]) -> str:

@@ -60,6 +60,8 @@ def well_conditioned(seed, kind=cases.Case):
                     noise = partial(np.random.default_rng(0).normal, 0, 1)
                     nudged = _widened(numbers, lambda a, s=sign, n=noise: a * (1 + s * n(a.shape)))
                     _compare(oracle(*nudged), expected, NUDGE * AMPLIFICATION)
+                with jax.enable_x64(False):  # A difference of large terms escapes the nudges.
+                    _compare(oracle(*numbers), expected, TOLERANCE / 2)
                 return case, numbers, expected
     raise AssertionError
 

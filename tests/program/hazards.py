@@ -159,7 +159,7 @@ class Drawing(steps.Drawing):
         if form == 2:
             return self.value(width) / left
         if form == 3:
-            return jax.scipy.special.xlogy(self.param(width), jnp.abs(left))
+            return jax.scipy.special.xlogy(*steps.same_rank(self.param(width), jnp.abs(left)))
         if form == 4:
             return jax.checkpoint(lambda b, left: b / left)(self.param(width), left)
         x = self.pick(self.inputs or self.states) * self.param(1)

@@ -64,6 +64,12 @@ CUSTOM_JVP = frozenset({"spike", "blend", "sharpened"})
 CUSTOM_VJP = frozenset({"reversed_slope", "gated"})
 
 
+def same_rank(*arrays):
+    """For a custom rule, which JAX traces later, where ranks may not be promoted."""
+    rank = max(map(jnp.ndim, arrays))
+    return [lax.expand_dims(array, range(rank - jnp.ndim(array))) for array in arrays]
+
+
 def positive(x):
     return 0.5 + x * x
 
@@ -137,8 +143,8 @@ SMOOTH_PAIRS = [
     lambda a, b: nn.sigmoid(b) * a + (1 - nn.sigmoid(b)) * jnp.tanh(a),
     lambda a, b: (a * b).mean(-1, keepdims=True),
     jnp.logaddexp,
-    lambda a, b: sharpened(a, b),
-    lambda a, b: reversed_slope(a, b),
+    lambda a, b: sharpened(*same_rank(a, b)),
+    lambda a, b: reversed_slope(*same_rank(a, b)),
     lambda a, b: gated(*jnp.broadcast_arrays(a, b)),
     lambda a, b: jnp.add(*blend(*jnp.broadcast_arrays(a, b))),
     lambda a, b: blend(*jnp.broadcast_arrays(a, b))[1],

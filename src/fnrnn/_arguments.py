@@ -18,9 +18,12 @@ _MEANINGS = {
     "bidirectional": "Whether each layer also runs in reverse.",
     "proj_size": "The width that `h` is projected to, or 0 for no projection.",
     "cell": "The cell.",
-    "reverse_cell": "A cell for the reverse direction, whose output follows `cell`'s on the last "
-    "axis. Their states must match in shape.",
+    "reverse_cell": "A cell for the reverse direction, whose state must be shaped like `cell`'s.",
     "reverse": "Whether a lone cell runs from the last step to the first.",
+    "merge": 'How the outputs of two directions are joined: `"concat"` on the last axis, `"sum"`, '
+    '`"mul"` or `"ave"`. None gives them as a pair.',
+    "keep_order": "Whether the output of a lone reverse direction is in the input's order. If not, "
+    "it is in the order of the steps taken, and the padding after `lengths` stays at the end.",
     "approximate": '`"none"` or False for the exact form, and `"tanh"` or True for the other.',
     "rngs": "Seeds the parameters, and dropout if there is any.",
     "deterministic": "Whether dropout is off. None leaves that to the call.",

@@ -46,7 +46,15 @@ def is_float(value: Any) -> bool:
 
 
 def narrowing_problem(values: np.ndarray, dtype: Any) -> str | None:
-    """The rest of a sentence about `values`, if they are integers that `dtype` cannot hold."""
+    """The rest of a sentence about `values`, if some are too large for `dtype`."""
+    if values.dtype == dtype:
+        return None
+    if jnp.issubdtype(dtype, jnp.inexact):
+        with np.errstate(over="ignore"):
+            lost = values[np.isfinite(values) & ~np.isfinite(values.astype(dtype))]
+        return (
+            f"holds {lost[0].item():g}, which does not fit {np.dtype(dtype)}" if lost.size else None
+        )
     if values.size == 0 or not all(jnp.issubdtype(t, jnp.integer) for t in (values.dtype, dtype)):
         return None
     bounds = jnp.iinfo(dtype)
@@ -97,12 +105,22 @@ def integers(name: str, value: Any) -> AnyArray:
 
 def flags(name: str, value: Any) -> AnyArray:
     """`value` as an array of booleans, or of real numbers where all but zero are true."""
+    with jax.ensure_compile_time_eval():  # Under jit too, a list's numbers can be checked.
+        given = array(name, value)
+    if not any(jnp.issubdtype(given.dtype, kind) for kind in (bool, jnp.integer, jnp.floating)):
+        raise TypeError(f"{name} must be booleans or real numbers, but got {given.dtype}.")
+    if given.dtype != bool and (values := concrete(given)) is not None:
+        # Attention's masks have 0 at the real steps, and -inf, -1e9 or -10000 at the others.
+        with np.errstate(invalid="ignore"):
+            odd = values[~(values.astype(np.float64) > -1000)]
+        if odd.size:
+            raise ValueError(
+                f"{name} must be booleans, or numbers of which all but 0 are true, but holds "
+                f"{odd[0].item():g}. If it is an additive mask, where 0 marks a real step, pass "
+                f"{name} == 0."
+            )
     # Before it is narrowed to 32 bits, which could make a number zero.
-    is_on_host = isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
-    result = array(name, value != 0 if is_on_host else value)
-    if not any(jnp.issubdtype(result.dtype, kind) for kind in (bool, jnp.integer, jnp.floating)):
-        raise TypeError(f"{name} must be booleans or real numbers, but got {result.dtype}.")
-    return result
+    return given != 0 if isinstance(given, np.ndarray) else given
 
 
 def concrete(value: AnyArray) -> np.ndarray | None:

@@ -32,6 +32,8 @@ class Recurrent(nn.Module):
     reverse_cell: nn.Module | None = None
     batch_first: bool = dataclasses.field(default=False, kw_only=True)
     reverse: bool = dataclasses.field(default=False, kw_only=True)
+    merge: str | None = dataclasses.field(default="concat", kw_only=True)
+    keep_order: bool = dataclasses.field(default=True, kw_only=True)
     checkpoint_every: int | None = dataclasses.field(default=None, kw_only=True)
     implementation: str = dataclasses.field(default="auto", kw_only=True)
 

@@ -20,6 +20,9 @@ from fnrnn._undocumented import Tracer
 # The cells' arrays, under their paths.
 Variables = dict[Any, Any]
 
+# The ways to join two directions' outputs element by element, under Keras's names.
+_MERGES = {"sum": jnp.add, "mul": jnp.multiply, "ave": lambda a, b: (a + b) / 2}
+
 
 class Cells(Protocol):
     """One cell for each direction, without their arrays. Equal ones share a compiled program."""
@@ -43,6 +46,8 @@ class Config(NamedTuple):
     batch: tuple[int, ...]
     checkpoint_every: int | None
     implementation: str
+    merge: str | None
+    keep_order: bool
 
 
 class Operands(NamedTuple):
@@ -85,8 +90,15 @@ def check(layer: Any, module: type, kind: str) -> None:
     _checks.flag("batch_first", layer.batch_first)
     if _checks.flag("reverse", layer.reverse) and layer.reverse_cell is not None:
         raise ValueError("reverse=True is for a lone cell, but reverse_cell was given too.")
+    if not _checks.flag("keep_order", layer.keep_order) and layer.reverse_cell is not None:
+        raise ValueError("keep_order=False is for a lone cell, but reverse_cell was given too.")
+    check_merge(layer.merge)
     _ops.check_checkpoint_every(layer.checkpoint_every)
     _checks.choice("implementation", layer.implementation, IMPLEMENTATIONS)
+
+
+def check_merge(merge: Any, name: str = "merge") -> str | None:
+    return None if merge is None else _checks.choice(name, merge, ("concat", *_MERGES))
 
 
 def prepare(
@@ -112,6 +124,8 @@ def prepare(
         (x.shape[1 - time_axis],) if rank == 2 else (),
         _ops.check_checkpoint_every(layer.checkpoint_every),
         _checks.choice("implementation", layer.implementation, IMPLEMENTATIONS),
+        check_merge(layer.merge),
+        _checks.flag("keep_order", layer.keep_order),
     )
     masks = arguments.check_masks(x, rank, time_axis, lengths, mask, resets)
     return config, Operands(x, hx, reset_state, *masks)
@@ -227,7 +241,9 @@ def run(
         outputs.append(ys if starts[d].dtype is None else ys.astype(starts[d].dtype))
         finals.append(final)
         changed |= new
-    output = jax.tree.map(partial(_side_by_side, len(config.batch)), *outputs)
+    output = outputs[0] if len(outputs) == 1 else _merged(config, *outputs)
+    if config.reverse == (True,) and not config.keep_order:
+        output = _flip(len(xs) if operands.lengths is None else operands.lengths, output)
     return swap(output), jax.tree.map(lambda *parts: jnp.stack(parts), *finals), changed
 
 
@@ -295,12 +311,24 @@ def _by_direction(label: str, given: Any, starts: list[Start], x: Any) -> list[A
     return [jax.tree.map(partial(part, d), given, like) for d, like in enumerate(own)]
 
 
-def _side_by_side(batch_axes: int, *ys: Array) -> Array:
-    if len(ys) > 1 and ys[0].ndim == 1 + batch_axes:
-        raise ShapeError(
-            "The cells' outputs need an axis of features to be joined on, but lack it."
-        )
-    return jnp.concatenate(ys, axis=-1)
+def _merged(config: Config, forward: Any, backward: Any) -> Any:
+    """The outputs of two directions as one."""
+
+    def merge(a: Array, b: Array) -> Array:
+        if config.merge in _MERGES:
+            if a.shape != b.shape:
+                raise ShapeError(
+                    f"merge={config.merge!r} needs outputs of one shape, but the cells give "
+                    f"{a.shape} and {b.shape}."
+                )
+            return _MERGES[config.merge](a, b)
+        if a.ndim == 1 + len(config.batch):
+            raise ShapeError(
+                "The cells' outputs need an axis of features to be joined on, but lack it."
+            )
+        return jnp.concatenate([a, b], axis=-1)
+
+    return (forward, backward) if config.merge is None else jax.tree.map(merge, forward, backward)
 
 
 def run_direction(

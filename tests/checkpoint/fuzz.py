@@ -29,6 +29,7 @@ from flax import nnx
 from torch import nn
 
 import fnrnn
+from fnrnn._checkpoint.loading import load_layer
 from tests.checkpoint.models import quietly, rezip, to_bytes, write_keras_2
 from tests.checkpoint.onnx_models import draw_weights, model_of, recurrent
 
@@ -154,7 +155,7 @@ def try_reading(name, seed, path):
             layers = fnrnn.list_layers(path)
             fnrnn.read_tensors(path)
             names = [layer.name for layer in layers]
-            fnrnn.load(path, [*names, None][seed % (len(names) + 1)])
+            load_layer(path, [*names, None][seed % (len(names) + 1)], {}, any_layout=True)
     except fnrnn.CheckpointError:
         return "refused"
     except Exception as error:

@@ -1,8 +1,13 @@
 """Small ONNX models, with input size 11 and hidden size 13."""
 
+import io
+
 import numpy as np
 import onnx
+import torch
 from onnx import helper, numpy_helper
+
+from tests.checkpoint.models import quietly, to_bytes
 
 OPSETS = [helper.make_opsetid("", 18), helper.make_opsetid("local", 1)]
 
@@ -25,3 +30,12 @@ def model_of(nodes, constants, functions=()):
 
 def recurrent(op, inputs="XWRB", **attributes):
     return helper.make_node(op, list(inputs), ["Y"], hidden_size=13, **attributes)
+
+
+def exported(module, *inputs, **options):
+    """PyTorch's export, as an open file."""
+    with quietly():
+        if not options.get("dynamo", True):
+            return io.BytesIO(to_bytes(torch.onnx.export, module, inputs, **options))
+        program = torch.onnx.export(module.eval(), inputs, verbose=False, **options)
+    return io.BytesIO(program.model_proto.SerializeToString())

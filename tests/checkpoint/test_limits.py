@@ -170,7 +170,7 @@ def test_small_layer_of_a_big_file_leaves_the_rest_unread(write_big, tmp_path):
     maps, real = [], mmap.mmap
     with mock.patch("mmap.mmap", lambda *a, **k: maps.append(real(*a, **k)) or maps[-1]):
         assert [info.kind for info in fnrnn.list_layers(path)] == ["RNN"]
-        assert_same_layer(fnrnn.load(path, nonlinearity="tanh"), module)
+        assert_same_layer(fnrnn.load(path, nonlinearity="tanh", strict=False), module)
     assert len(maps) == 2
     assert psutil.Process().memory_info().rss - before < BIG / 10
     path.unlink()
@@ -188,7 +188,7 @@ def test_only_the_chosen_onnx_node_is_evaluated(write):
     tracemalloc.start()
     try:
         assert [info.input_size for info in fnrnn.list_layers(path)] == [4_000_000, 11]
-        assert fnrnn.load(path, "small").input_size == 11
+        assert fnrnn.load(path, "small", batch_first=False).input_size == 11
         assert tracemalloc.get_traced_memory()[1] < 20e6  # of the 208 MB that V would take
     finally:
         tracemalloc.stop()

@@ -71,7 +71,9 @@ def test_traced_module_gives_its_settings(name, write):
 
 def test_more_than_ten_layers(write):
     module = nn.GRU(2, 3, 12)
-    assert_same_layer(fnrnn.load(write(dict(sorted(module.state_dict().items())))), module)
+    assert_same_layer(
+        fnrnn.load(write(dict(sorted(module.state_dict().items()))), batch_first=False), module
+    )
 
 
 def test_files_load_without_torch_and_onnx_says_what_to_install(tmp_path):
@@ -85,7 +87,7 @@ def test_files_load_without_torch_and_onnx_says_what_to_install(tmp_path):
         for path in pathlib.Path(sys.argv[1]).iterdir():
             try:
                 info = fnrnn.list_layers(path)[0]
-                fnrnn.load(path, info.name)
+                fnrnn.load(path, info.name, batch_first=False)
                 results[path.name] = info.hidden_size
             except ImportError as error:
                 results[path.name] = str(error)
@@ -105,7 +107,7 @@ class TestNames:
         return write({"model": both.state_dict(), "ema": {"rnn": make("lstm").state_dict()}})
 
     def test_full_name_or_unique_ending(self, path):
-        assert isinstance(fnrnn.load(path, "ema.rnn"), fnrnn.LSTM)
+        assert isinstance(fnrnn.load(path, "ema.rnn", batch_first=False), fnrnn.LSTM)
         assert isinstance(fnrnn.load(path, "cell"), fnrnn.LSTMCell)
 
     @pytest.mark.parametrize(
@@ -137,9 +139,16 @@ class TestOverrides:
         with pytest.raises(CheckpointError, match="nonlinearity='relu'"):
             fnrnn.load(write(make(name).state_dict()))
 
-    def test_defaults_are_pytorchs(self, write):
-        layer = fnrnn.load(write(make("gru").state_dict()))
-        assert (layer.batch_first, layer.dropout) == (False, 0)
+    def test_batch_first_is_never_guessed(self, write):
+        path = write(make("gru").state_dict())
+        with pytest.raises(CheckpointError, match=r"batch_first=True for an input of \(B, T, I\)"):
+            fnrnn.load(path)
+        layer = fnrnn.load(path, batch_first=True)
+        assert (layer.batch_first, layer.dropout) == (True, 0)
+
+    def test_one_error_names_all_that_is_missing(self, write):
+        with pytest.raises(CheckpointError, match=r"nonlinearity='relu'.*batch_first=False"):
+            fnrnn.load(write(make("rnn_relu").state_dict()))
 
     def test_they_win_over_the_file(self, write):
         options = {"param_dtype": jnp.bfloat16, "implementation": "xla", "hidden_size": 7}

@@ -28,16 +28,24 @@ def test_pytorch_loads_what_we_save(name, dtype, tmp_path):
         fresh = MODULES[name]()
         fresh.load_state_dict(read(path), assign=True)
         assert_same_layer(layer, fresh)
-    assert_same_layer(fnrnn.load(path), module)
+        assert_same_layer(fnrnn.load(path), module)
 
 
-def test_our_own_options_survive_only_in_safetensors(tmp_path):
+def test_the_settings_survive_pytorchs_own_load_and_save(tmp_path):
+    module = make("rnn_relu")
+    fnrnn.save(fnrnn.from_torch(module), tmp_path / "layer.pt")
+    state = torch.load(tmp_path / "layer.pt", weights_only=True)
+    module.load_state_dict(state, strict=True)
+    torch.save({"epoch": 3, "model": state}, tmp_path / "training.pt")
+    assert_same_layer(fnrnn.load(tmp_path / "training.pt"), module)
+
+
+def test_our_own_options_survive(tmp_path):
     cell = fnrnn.LSTMCell(2, 3, cell_clip=np.float32(2), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    fnrnn.save(cell, tmp_path / "cell.safetensors")
-    again = fnrnn.load(tmp_path / "cell.safetensors")
-    assert (again.cell_clip, again.dtype, again.param_dtype) == (2, jnp.bfloat16, jnp.float32)
-    with pytest.warns(UserWarning, match="cannot record cell_clip=2"):
-        fnrnn.save(cell, tmp_path / "cell.pt")
+    for suffix in SUFFIXES[:2]:
+        fnrnn.save(cell, tmp_path / f"cell{suffix}")
+        again = fnrnn.load(tmp_path / f"cell{suffix}")
+        assert (again.cell_clip, again.dtype, again.param_dtype) == (2, jnp.bfloat16, jnp.float32)
     with pytest.raises(ValueError, match="cannot express cell_clip=2"):
         fnrnn.save(cell, tmp_path / "cell.onnx")
 

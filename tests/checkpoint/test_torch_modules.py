@@ -123,3 +123,79 @@ def test_what_cannot_be_converted():
     layer.cell_clip = 3.0
     with pytest.raises(ValueError, match="cell_clip=3"):
         fnrnn.to_torch(layer)
+
+
+def subclass(forward):
+    return type("Mine", (nn.LSTM,), {"forward": forward})(5, 7, 2, dropout=0.3)
+
+
+def hooked(register, hook):
+    getattr(module := make("lstm"), register)(hook)
+    return module
+
+
+def base(module, x, hx):
+    return nn.LSTM.forward(module, x, hx)
+
+
+def clipping(module, x, hx=None):
+    y, state = base(module, x, hx)
+    y.register_hook(lambda gradient: gradient.clamp(-10, 10))
+    return y, state
+
+
+def with_gain():
+    (module := make("lstm")).gain = nn.Parameter(torch.ones(7))
+    return module
+
+
+def with_instance_forward():
+    (module := nn.GELU()).forward = torch.relu
+    return module
+
+
+OTHER_MATHS = {
+    "scaled": lambda: subclass(lambda m, x, hx=None: base(m, 2 * x, hx)),
+    "clamped far out": lambda: subclass(lambda m, x, hx=None: base(m, x.clamp(max=99), hx)),
+    "output alone": lambda: subclass(lambda m, x, hx=None: base(m, x, hx)[0]),
+    "no state": lambda: subclass(lambda m, x, hx=None: base(m, x, None)),
+    "more arguments": lambda: subclass(lambda m, x, lengths: base(m, x, None)),
+    "drops in training": lambda: subclass(
+        lambda m, x, hx=None: base(m, nn.functional.dropout(x, 0.01, m.training), hx)
+    ),
+    "clips gradients": lambda: subclass(clipping),
+    "pre-hook": lambda: hooked("register_forward_pre_hook", lambda m, a: (-a[0], *a[1:])),
+    "hook": lambda: hooked("register_forward_hook", lambda m, a, y: (y[0].relu(), y[1])),
+    "a parameter": with_gain,
+    "patched": with_instance_forward,
+}
+
+
+@pytest.mark.parametrize("name", OTHER_MATHS)
+def test_a_module_that_computes_more_is_refused(name):
+    with pytest.raises(TypeError, match=r"must be a plain torch\.nn.*load_into"):
+        fnrnn.from_torch(OTHER_MATHS[name]())
+
+
+def flattening(module, x, hx=None):
+    module.flatten_parameters()
+    return base(module, x, hx)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: type("Sized", (nn.LSTM,), {})(5, 7),
+        lambda: subclass(flattening),
+        lambda: subclass(flattening).bfloat16(),
+        lambda: parametrizations.weight_norm(subclass(flattening), "weight_hh_l0"),
+        lambda: hooked("register_forward_hook", lambda m, a, y: print(y[0].norm().item())),
+    ],
+)
+def test_a_module_that_computes_what_its_base_does_is_copied(build):
+    module, random_state = build(), torch.get_rng_state()
+    layer = fnrnn.from_torch(module)
+    assert module.training
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(parameter.grad is None for parameter in module.parameters())
+    assert_close(layer.weight_hh_l0[...], module.weight_hh_l0.detach().float().numpy(), 1e-6)

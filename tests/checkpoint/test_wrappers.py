@@ -34,7 +34,9 @@ def test_wrapped_weight_is_resolved(wrapper, write):
         module(torch.ones(1, 5))
     want = module.weight_hh_l1.detach().numpy()
     for value in [module.state_dict(), *[module] * (not wrapper.startswith("new"))]:
-        assert_close(fnrnn.load(write({"rnn": value})).weight_hh_l1[...], want, 1e-6)
+        assert_close(
+            fnrnn.load(write({"rnn": value}), batch_first=False).weight_hh_l1[...], want, 1e-6
+        )
 
 
 class LowRank(nn.Module):
@@ -111,7 +113,7 @@ def test_prefix_stays_when_it_tells_two_layers_apart(write):
     outer, inner = make("lstm_cell"), make("gru_cell")
     path = write(outer.state_dict(prefix="a.") | inner.state_dict(prefix="a.module."))
     assert [info.name for info in fnrnn.list_layers(path)] == ["a", "a.module"]
-    assert_same_layer(fnrnn.load(path, "a"), outer)
+    assert_same_layer(fnrnn.load(path, "a", strict=False), outer)
     assert_same_layer(fnrnn.load(path, "a.module"), inner)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -58,6 +58,8 @@ class Refused:
 
 
 Tensors = dict[str, Stored | Refused]
+# What a file says of one module: constructor arguments by name, as plain JSON values.
+Record = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -94,23 +96,50 @@ def weight_shapes(info: LayerInfo) -> dict[str, tuple[int, ...]]:
     ).shapes()
 
 
+class Keywords(NamedTuple):
+    """The settings of a Keras layer that the caller may give, under Keras's names.
+
+    Attributes:
+        assumed: Keras's defaults, if the file has no configuration. The caller must confirm them.
+        apply: Reads the layer again, with some of them.
+    """
+
+    taken: tuple[str, ...]
+    assumed: Mapping[str, Any]
+    apply: Callable[[Mapping[str, Any]], "StoredLayer"]
+
+
+class Order(NamedTuple):
+    """The arguments of `Recurrent` that say how a layer runs through time."""
+
+    reverse: bool = False
+    merge: str | None = "concat"
+    keep_order: bool = True
+
+
 @dataclass(frozen=True)
 class StoredLayer:
-    """A layer in a file, with its weights under PyTorch's names.
+    """A layer in a file.
 
-    `settings` are the constructor arguments that the file records and the shapes cannot tell. A
-    layer with a `problem` cannot be loaded, and has no `info` if its sizes are unknown too. One
-    that PyTorch cannot express has `equations` for each direction, and may run in `reverse` alone.
-    Each of the `notes` is a warning for whoever loads it, which follows the layer's name.
+    Attributes:
+        info: None if its sizes are unknown.
+        weights: Under PyTorch's names. They include its default state, if it has one.
+        settings: The constructor arguments that the file records and the shapes cannot tell.
+        problem: Why it cannot be loaded.
+        surplus: What it computes besides, so that only `strict=False` loads it.
+        equations: For each direction, if PyTorch cannot express it. It then has an `order` too.
+        notes: Warnings for whoever loads it, each of which follows the layer's name.
     """
 
     name: str
     info: LayerInfo | None = None
     weights: Mapping[str, Stored] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Record = field(default_factory=dict)
     problem: str | None = None
+    surplus: str | None = None
     equations: tuple[Equations, ...] = ()
-    reverse: bool = False
+    order: Order = field(default_factory=Order)
+    keywords: Keywords | None = None
     notes: tuple[str, ...] = ()
 
 
@@ -130,18 +159,20 @@ class Contents:
         elsewhere: The tensors of the other shards, each with the reason that it is not here.
         remarks: Sentences on what may be recurrent layers, and cannot be read.
         if_empty: One more, which counts only if no layer is found.
-        caveat: A sentence that concerns every layer.
+        problem: Why no layer of it can be loaded, though its tensors can be read.
+        constants: The tensors that belong to a graph's code, and to no module.
     """
 
     tensors: Tensors
-    records: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    records: Mapping[str, Record] = field(default_factory=dict)
     layers: Callable[[], list[StoredLayer]] | None = None
     stack: Callable[[], StoredLayer | None] = lambda: None
     aliases: Tensors = field(default_factory=dict)
     elsewhere: Mapping[str, str] = field(default_factory=dict)
     remarks: tuple[str, ...] = ()
     if_empty: str | None = None
-    caveat: str | None = None
+    problem: str | None = None
+    constants: Collection[str] = ()
 
     def with_ties(self, metadata: Mapping[str, Any]) -> "Contents":
         """Safetensors' `save_model` notes each name that it drops, with the name that it keeps."""

@@ -22,6 +22,8 @@ from fnrnn._checkpoint.contents import (
     weight_shapes,
 )
 from fnrnn._errors import ShapeError
+from fnrnn._nnx import default_state
+from fnrnn._nnx.leaves import joined
 
 _PARAMETER = re.compile(
     r"(?:(?P<prefix>.*)[._/])??"
@@ -48,6 +50,23 @@ def find_layers(contents: Contents) -> list[StoredLayer]:
     return [_check_dtypes(layer) for layer in found]
 
 
+def other_tensors(contents: Contents, layer: StoredLayer) -> list[str]:
+    """The tensors under a layer's prefix that are not its weights, such as those of a norm."""
+    if contents.layers:
+        return []
+    own = {joined(layer.name, key) for key in layer.weights} | set(contents.constants)
+    if layer.equations:
+        own |= variants.tensor_names(layer.name)
+    absent = {key: Refused(reason) for key, reason in contents.elsewhere.items()}
+    return [
+        key
+        for key in wrappers.resolve(contents.tensors | contents.aliases | absent)
+        if key not in own
+        and (not layer.name or key.startswith(f"{layer.name}."))
+        and not ((match := _PARAMETER.fullmatch(key)) and (match["prefix"] or "") == layer.name)
+    ]
+
+
 def shown_names(layers: list[StoredLayer]) -> list[str]:
     """Each layer's name without its wrappers, unless two layers would then share one."""
     plain = [wrappers.plain_name(layer.name) for layer in layers]
@@ -69,7 +88,27 @@ def _group_tensors(contents: Contents) -> list[StoredLayer]:
         if record.get("kind") == "Recurrent":
             with parsing(f"the record of {name!r}"):
                 found.append(variants.from_record(name, record, contents.tensors))
-    return found
+    return [_with_record(layer, contents) for layer in found]
+
+
+def _with_record(layer: StoredLayer, contents: Contents) -> StoredLayer:
+    """With the default state and the code of its own that the file records for it."""
+    record, info = contents.records.get(layer.name, {}), layer.info
+    if "class" in record:
+        layer = replace(layer, surplus=f"is a {record['class']}, whose call may compute more")
+    elif record.get("hooks"):
+        layer = replace(layer, surplus="has hooks, which may change what it computes")
+    if not (record.get("default_state") and info):
+        return layer
+    count, weights = info.num_layers * (1 + info.bidirectional), dict(layer.weights)
+    for key in default_state.NAMES[: 2 if info.kind == "LSTM" else 1]:
+        tensor = contents.tensors.get(joined(layer.name, key))
+        if not isinstance(tensor, Stored) or len(tensor.shape) != 3:
+            return replace(layer, problem=f"its {key} is missing")
+        weights[key] = tensor
+        if tensor.shape != (count, weights["initial_h"].shape[1], info.hidden_size):
+            return replace(layer, problem=f"its {key} has the wrong shape, {tensor.shape}")
+    return replace(layer, weights=weights)
 
 
 def _groups(tensors: Tensors) -> dict[str, Tensors]:

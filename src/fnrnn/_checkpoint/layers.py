@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fnrnn import _checks, _flax, _nnx
-from fnrnn._errors import ShapeError
+from fnrnn import _checks, _flax, _nnx, _recurrent
+from fnrnn._errors import CheckpointError, ShapeError
+from fnrnn._nnx import default_state
+from fnrnn._nnx.base import Weighted
+from fnrnn._nnx.leaves import index
 
 _CELL = ("input_size", "hidden_size", "bias")
 _STACK = (*_CELL, "num_layers", "batch_first", "dropout", "bidirectional")
@@ -63,6 +66,17 @@ def config_of(layer: Any) -> dict[str, Any]:
     return config
 
 
+def additions(layer: Any) -> str | None:
+    """What one of our layers has that PyTorch's class of the same name lacks."""
+    if default_state.has_one(layer):
+        return "a default state"
+    own = layer._layout.shapes() if isinstance(layer, Weighted) else ()
+    leaves = index(layer).leaves.values()
+    if others := [leaf.name for leaf in leaves if leaf.name not in own and not leaf.is_transient]:
+        return f"the arrays {', '.join(others)}"
+    return "its own __call__" if _recurrent.is_overridden(layer) else None
+
+
 def weights_of(layer: Any) -> dict[str, np.ndarray]:
     """A copy of a layer's parameters on the host, in PyTorch's order."""
     return {name: np.array(value, order="C") for name, value in layer.state_dict().items()}
@@ -77,13 +91,14 @@ def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Mapping[str, 
     if "param_dtype" not in arguments:
         arguments["param_dtype"] = storage_dtype(weights)
     layer = nnx.eval_shape(lambda: getattr(_nnx, kind)(**arguments, rngs=nnx.Rngs(0)))
+    set_default_state(layer, weights, layer.param_dtype)
     for name, array in weights.items():
         param = getattr(layer, name)
         if array.shape != param.shape:
             raise ShapeError(
                 f"{name} has shape {array.shape}, but this {kind} needs {param.shape}."
             )
-        param.set_value(rounded(array, layer.param_dtype))
+        param.set_value(rounded(name, array, layer.param_dtype))
     if getattr(layer, "rngs", None) is not None:
         rngs = nnx.Rngs(0) if rngs is None else rngs
         has_stream = "dropout" in rngs or "default" in rngs
@@ -91,10 +106,19 @@ def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Mapping[str, 
     return layer
 
 
-def rounded(array: np.ndarray, dtype: Any) -> jax.Array:
-    """A weight on the device. One too large for `dtype` is infinite, as in PyTorch."""
-    with np.errstate(over="ignore"):
-        return jnp.array(array, dtype)
+def set_default_state(layer: Any, weights: Mapping[str, np.ndarray], dtype: Any) -> None:
+    """Give a layer the state that is among its stored weights, if one is."""
+    for name in default_state.NAMES:
+        if name in weights:
+            layer.has_default_state = True
+            setattr(layer, name, nnx.Param(rounded(name, weights[name], dtype)))
+
+
+def rounded(name: str, array: np.ndarray, dtype: Any) -> jax.Array:
+    """A weight on the device."""
+    if problem := _checks.narrowing_problem(array, jax.dtypes.canonicalize_dtype(dtype)):
+        raise CheckpointError(f"{name} {problem}. Give a wider param_dtype.")
+    return jnp.array(array, dtype)
 
 
 def storage_dtype(weights: Mapping[str, np.ndarray]) -> np.dtype:

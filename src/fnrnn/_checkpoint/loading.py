@@ -1,29 +1,21 @@
 """Reading tensors and single layers from files. None of it needs PyTorch."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fnrnn import _checks, _flax
 from fnrnn._checkpoint import layers, variants, wrappers
-from fnrnn._checkpoint.contents import (
-    DTYPES,
-    FLOATS,
-    Contents,
-    LayerInfo,
-    Refused,
-    Stored,
-    StoredLayer,
-)
-from fnrnn._checkpoint.discovery import find_layers, shown_names
+from fnrnn._checkpoint.arguments import arguments_of, with_keywords
+from fnrnn._checkpoint.contents import Contents, LayerInfo, Refused, Stored, StoredLayer
+from fnrnn._checkpoint.discovery import find_layers, other_tensors, shown_names
 from fnrnn._checkpoint.formats import Source, open_checkpoint, title
 from fnrnn._errors import CheckpointError
 
-_RUN_OPTIONS = ("rngs", "dtype", "param_dtype", "precision", "implementation")
 _MOST_LISTED = 50
-_FLAGS = {0: False, 1: True}  # older PyTorch took integers for flags
 
 
 def read_tensors(path: Source) -> dict[str, np.ndarray]:
@@ -64,31 +56,36 @@ def list_layers(path: Source) -> list[LayerInfo]:
     return infos
 
 
-def load(path: Source, name: str | None = None, **overrides: Any) -> Any:
+def load(path: Source, name: str | None = None, *, strict: bool = True, **overrides: Any) -> Any:
     """Load one recurrent layer or cell from a checkpoint, in eval mode.
 
-    A layer of Keras or ONNX that PyTorch's layers cannot express comes as a `Recurrent`.
+    The layer computes what the stored one computed, or the error says what to pass. A layer of
+    Keras or ONNX that PyTorch's layers cannot express comes as a `Recurrent`.
 
     Args:
         path: A file that `read_tensors` can read. Only this layer's weights are read.
         name: A name from `list_layers`, or a unique ending of one: "lstm" finds "model.lstm".
             It may be left out if the file has one layer, or one stack of ONNX nodes.
+        strict: Whether to refuse a module that holds more than the layer, such as a cell with a
+            norm, or a subclass. False takes the standard layer's weights out of it.
         **overrides: Constructor arguments, which win over what the file records. A state dict
-            does not record `nonlinearity`, which a plain RNN needs, nor `batch_first` and
-            `dropout`, which default to PyTorch's False and 0.
+            needs `batch_first` for a layer, and `nonlinearity` for a plain RNN. Its `dropout` is
+            0 unless given. Keras's weights need `activation` if they have no configuration, and
+            take `recurrent_activation`, `go_backwards` and `merge_mode`.
 
     Raises:
-        CheckpointError: If the file or the layer cannot be read, or `name` does not pick out one.
+        CheckpointError: If the file or the layer cannot be read, `name` does not pick out one, or
+            a setting is missing.
 
-    >>> import os, tempfile
+    >>> import os, tempfile, torch
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = os.path.join(folder, "gru.safetensors")
-    ...     fnrnn.save(fnrnn.GRU(3, 5, rngs=nnx.Rngs(0)), path)
+    ...     path = os.path.join(folder, "gru.pt")
+    ...     torch.save(torch.nn.GRU(3, 5, batch_first=True).state_dict(), path)
     ...     gru = fnrnn.load(path, batch_first=True)
     >>> gru.hidden_size, gru.batch_first
     (5, True)
     """
-    return load_layer(path, name, overrides).layer
+    return load_layer(path, name, overrides | {"strict": strict}).layer
 
 
 class Loaded(NamedTuple):
@@ -99,29 +96,53 @@ class Loaded(NamedTuple):
     assumed: list[str]
 
 
-def load_layer(path: Source, name: str | None, overrides: Mapping[str, Any]) -> Loaded:
-    """The body of `load`."""
+def load_layer(
+    path: Source, name: str | None, keywords: Mapping[str, Any], any_layout: bool = False
+) -> Loaded:
+    """The body of `load`. A caller that makes its own inputs can take `any_layout`."""
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string or None, but got {layers.describe_type(name)}.")
+    overrides = dict(keywords)
+    strict = _checks.flag("strict", overrides.pop("strict", True))
+    source = repr(title(path)) if isinstance(path, str | os.PathLike) else "file"
     with open_checkpoint(path) as contents:
+        if contents.problem:
+            raise CheckpointError(contents.problem)
         name, stored = _choose(contents, name)
+        label = _title(name, stored.info.kind if stored.info else "layer")
+        stored, overrides = with_keywords(label, stored, overrides, f"{source}, {name!r}")
         if stored.problem or not stored.info:
             raise CheckpointError(_cannot_load(name, stored))
-        arguments = _arguments(name, stored.info, stored, overrides)
+        if strict:
+            _refuse_surplus(label, contents, stored)
+        defaults = {"batch_first": False} if any_layout else {}
+        arguments = arguments_of(label, stored.info, stored, overrides, defaults)
         weights = {key: weight.read() for key, weight in stored.weights.items()}
-    notes = [f"{_title(name, stored.info.kind)} {note}" for note in stored.notes]
-    for note in filter(None, [*notes, contents.caveat]):
-        _flax.warn(f"{title(path)}: {note}")
-    if stored.equations:
-        return Loaded(variants.build(stored, weights, arguments).eval(), stored.info, [])
-    layer = layers.build(stored.info.kind, weights, arguments).eval()
-    assumed = [key for key in layers.TORCH_ARGUMENTS[stored.info.kind] if key not in arguments]
-    return Loaded(layer, stored.info, assumed)
+        if stored.equations:
+            layer, assumed = variants.build(stored, weights, arguments), []
+        else:
+            layer = layers.build(stored.info.kind, weights, arguments)
+            assumed = [k for k in layers.TORCH_ARGUMENTS[stored.info.kind] if k not in arguments]
+    for note in stored.notes:
+        _flax.warn(f"{title(path)}: {label} {note}")
+    return Loaded(layer.eval(), stored.info, assumed)
+
+
+def _refuse_surplus(label: str, contents: Contents, stored: StoredLayer) -> None:
+    surplus = stored.surplus
+    if others := other_tensors(contents, stored):
+        surplus = f"lies in a module that also holds {_join(list(map(repr, others)), ', ')}"
+    if surplus:
+        raise CheckpointError(
+            f"{label} {surplus}. To take the standard layer alone, pass strict=False "
+            "(--no-strict on the command line). To keep it all, write its class in Flax and fill "
+            "that with fnrnn.load_into."
+        )
 
 
 def _remarks(contents: Contents, found: list[StoredLayer]) -> list[str]:
     if_empty = None if any(layer.info for layer in found) else contents.if_empty
-    return [*contents.remarks, *filter(None, [if_empty, contents.caveat])]
+    return [*contents.remarks, *filter(None, [if_empty, contents.problem])]
 
 
 def _choose(contents: Contents, name: str | None) -> tuple[str, StoredLayer]:
@@ -154,56 +175,6 @@ def _choose(contents: Contents, name: str | None) -> tuple[str, StoredLayer]:
         f"{n!r} ({layer.info.kind if layer.info else 'cannot be loaded'})" for n, layer in named
     ]
     raise CheckpointError(f"{problem}. It has {_join(there, ', ')}.")
-
-
-def _arguments(
-    name: str, info: LayerInfo, stored: StoredLayer, overrides: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The constructor's arguments: what the shapes say, what the file records, then overrides."""
-    fields, recorded = asdict(info), stored.settings
-    accepted = [*layers.TORCH_ARGUMENTS[info.kind], *_RUN_OPTIONS]
-    accepted += ["cell_clip"] * info.kind.startswith("LSTM")
-    accepted += ["checkpoint_every"] * (not info.kind.endswith("Cell"))
-    if stored.equations:
-        accepted = [key for key in accepted if key in fields or key in variants.OPTIONS]
-    free = [key for key in accepted if key not in fields]
-    for key, value in overrides.items():
-        if key not in accepted:
-            raise CheckpointError(
-                f"{_title(name, info.kind)} takes no {key}. Its overrides are {', '.join(free)}."
-            )
-        if key in fields and value != fields[key]:
-            raise CheckpointError(
-                f"the weights of {_title(name, info.kind)} say {key}={fields[key]}, not {value!r}."
-            )
-    arguments = {key: fields[key] for key in accepted if key in fields}
-    for key, check in _RECORDED.items():
-        if key in recorded and key in free and key not in overrides:
-            try:
-                arguments[key] = check(recorded[key])
-            except (TypeError, ValueError, OverflowError) as error:
-                raise CheckpointError(f"the file records a wrong setting: {error}") from error
-    arguments |= {key: value for key, value in overrides.items() if key in free}
-    if "nonlinearity" in accepted and "nonlinearity" not in arguments:
-        raise CheckpointError(
-            f"the file does not record whether {_title(name, info.kind)} uses tanh or ReLU. "
-            "Give nonlinearity='tanh' or nonlinearity='relu' (--nonlinearity on the command line)."
-        )
-    return arguments
-
-
-def _recorded_clip(value: Any) -> Any:
-    _checks.clip_bounds(value)
-    return value
-
-
-_RECORDED = {
-    "batch_first": lambda value: _checks.flag("batch_first", _FLAGS.get(value, value)),
-    "dropout": lambda value: _checks.probability("dropout", value),
-    "nonlinearity": lambda value: _checks.choice("nonlinearity", value, ("tanh", "relu")),
-    "dtype": lambda value: DTYPES[_checks.choice("dtype", value, [d.name for d in FLOATS])],
-    "cell_clip": _recorded_clip,
-}
 
 
 def _title(name: str, kind: str = "layer") -> str:

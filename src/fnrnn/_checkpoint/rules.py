@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
+from fnrnn._nnx.leaves import flax_class
+
 
 class Form(NamedTuple):
     """How one of Flax's arrays lies in PyTorch. What `to_flax` gives may still need a reshape."""
@@ -82,12 +84,6 @@ _RULES: dict[type, Callable[[Any], Rule | None]] = {
     nnx.PReLU: lambda _: {"weight": {"negative_slope": _FLAT}},
     nnx.MultiHeadAttention: _attention,
 }
-
-
-def flax_class(module: Any) -> type | None:
-    """Which of Flax's layers a module is. A user's own cell is none."""
-    ours = (cls for cls in type(module).__mro__ if cls.__module__.startswith("flax.nnx.nn."))
-    return next((cls for cls in ours if cls is not nnx.RNNCellBase), None)
 
 
 def rule_of(module: Any) -> Rule | None:

@@ -4,7 +4,7 @@ import io
 import os
 import secrets
 import shutil
-import warnings
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,16 +14,16 @@ from typing import IO, Any
 import numpy as np
 from flax import nnx
 
-from fnrnn._checkpoint import layers, variants
-from fnrnn._checkpoint.formats import Source, onnx_writer, safetensors
+from fnrnn._checkpoint import layers, records, variants
+from fnrnn._checkpoint.contents import Record
+from fnrnn._checkpoint.formats import Source, metadata, onnx_writer, safetensors
 from fnrnn._checkpoint.renaming import Rename
-from fnrnn._checkpoint.slots import Slots, owner
+from fnrnn._checkpoint.slots import Slots
 from fnrnn._checkpoint.state import arrays_of, keyed_slots
 from fnrnn._checkpoint.torch_modules import as_tensor
 from fnrnn._optional import require
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".onnx")
-_Records = Mapping[str, Mapping[str, Any]]
 
 
 def save(layer: Any, path: Source, rename: Rename = None) -> None:
@@ -32,10 +32,10 @@ def save(layer: Any, path: Source, rename: Rename = None) -> None:
     The file appears whole or not at all, and a failure leaves an existing one as it was.
 
     Args:
-        layer: Any NNX module. A model is written as `state_dict` gives it.
-        path: Ends in `.safetensors` for PyTorch's keys together with each recurrent layer's
-            configuration, in `.pt` or `.pth` for a PyTorch state dict, or in `.onnx` for a graph
-            that runs a single layer or cell. A binary file with no name gets safetensors.
+        layer: Any NNX module. Its arrays are written as `state_dict` gives them.
+        path: Ends in `.safetensors`, or in `.pt` or `.pth` for a PyTorch state dict. Both have
+            PyTorch's keys, and record each recurrent layer's settings. `.onnx` gives a graph that
+            runs a single layer or cell. A binary file with no name gets safetensors.
         rename: The mapping that `load_into` was given.
     """
     if not isinstance(layer, nnx.Module):
@@ -46,20 +46,24 @@ def save(layer: Any, path: Source, rename: Rename = None) -> None:
     suffix = _suffix(path)
     if suffix != ".safetensors":
         variants.refuse(layer, f"written as {suffix}", "Save it as .safetensors.")
-    if layers.find_kind(layer) in (None, "GELU") or rename is not None:
-        weights, records = _of_model(layer, rename)
-        if suffix == ".onnx":
-            raise ValueError(
-                "An .onnx file holds one of fnrnn's layers or cells, with no rename, but got "
-                f"{layers.describe_type(layer)}. Save a model as .safetensors, .pt or .pth."
-            )
-        write = partial(safetensors.write_model, records=records)
+    is_layer = layers.find_kind(layer) not in (None, "GELU") and rename is None
+    additions = layers.additions(layer) if is_layer else None
+    is_plain = is_layer and not additions
+    if suffix == ".onnx" and not is_plain:
+        found = layers.describe_type(layer) + (f" with {additions}" if additions else "")
+        raise ValueError(
+            f"An .onnx file holds one of fnrnn's layers or cells, with no rename, but got {found}. "
+            "Save it as .safetensors, .pt or .pth."
+        )
+    if is_plain:
+        weights, recorded = layers.weights_of(layer), {"": records.record_of(layer)}
     else:
-        weights, records = layers.weights_of(layer), {"": layers.config_of(layer)}
-        writer = onnx_writer.write if suffix == ".onnx" else safetensors.write
-        write = partial(writer, config=records[""])
-    if suffix in (".pt", ".pth"):
-        write = partial(_write_state_dict, records=records)
+        weights, recorded = _of_model(layer, rename)
+    if suffix == ".onnx":
+        write = partial(onnx_writer.write, config=recorded[""])
+    else:
+        writer = safetensors.write if suffix == ".safetensors" else _write_state_dict
+        write = partial(writer, strings=metadata.encode(recorded, is_one_layer=is_plain))
     with _replacing(Path(path)) if isinstance(path, str | os.PathLike) else _buffered(path) as file:
         write(file, weights)
 
@@ -77,7 +81,7 @@ def _suffix(path: Any) -> str:
     return suffix
 
 
-def _of_model(model: nnx.Module, rename: Rename) -> tuple[dict[str, np.ndarray], _Records]:
+def _of_model(model: nnx.Module, rename: Rename) -> tuple[dict[str, np.ndarray], dict[str, Record]]:
     """Its state dict, and the configuration of each recurrent layer under its prefix there."""
     slots = Slots(model)
     keyed = keyed_slots(slots, rename)
@@ -85,29 +89,20 @@ def _of_model(model: nnx.Module, rename: Rename) -> tuple[dict[str, np.ndarray],
         raise TypeError(
             f"layer must have arrays, but a {type(model).__name__} has no weights to save."
         )
-    records = {}
-    for key, slot in keyed.items():
-        path = owner(slot.leaves[0].name) if slot.leaves else None
-        if path is not None and layers.find_kind(module := slots.modules.get(path)):
-            records[owner(key)] = layers.config_of(module)
-        elif path and variants.is_variant(module := slots.modules.get(owner(path))):
-            records[owner(owner(key))] = variants.record_of(module)
-    return arrays_of(keyed), records
+    modules = records.by_prefix(slots, keyed.items())
+    return arrays_of(keyed), {prefix: records.record_of(own) for prefix, own in modules.items()}
 
 
 def _write_state_dict(
-    file: IO[bytes], weights: Mapping[str, np.ndarray], records: _Records
+    file: IO[bytes], weights: Mapping[str, np.ndarray], strings: Mapping[str, str]
 ) -> None:
     torch = require("torch", "Writing a .pt file")
-    for clip in (config["cell_clip"] for config in records.values() if "cell_clip" in config):
-        warnings.warn(
-            f"A .pt file cannot record cell_clip={clip}, and PyTorch has no such option. "
-            "A .safetensors file keeps it.",
-            stacklevel=3,
-        )
     tensors = {id(array): as_tensor(array, torch) for array in weights.values()}  # Ties stay.
+    state = OrderedDict((name, tensors[id(array)]) for name, array in weights.items())
+    # PyTorch keeps its own modules' versions here, and hands each module its entry unread.
+    vars(state)["_metadata"] = OrderedDict({"": dict(strings)})
     try:
-        torch.save({name: tensors[id(array)] for name, array in weights.items()}, file)
+        torch.save(state, file)
     except RuntimeError as error:
         # After a full disk or Ctrl-C, PyTorch fails again while closing, and hides the first error.
         if isinstance(error.__context__, OSError | KeyboardInterrupt):

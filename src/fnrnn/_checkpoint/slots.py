@@ -1,49 +1,16 @@
 """The arrays of an NNX model, under every name that a tensor may have for them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from fnrnn._checkpoint import layers, wrappers
-from fnrnn._checkpoint.rules import SAME, Form, flax_class, rule_of
-
-
-@dataclass(frozen=True, eq=False)
-class Leaf:
-    """A variable or a plain array, under one of its names. `owner` has it as `key`."""
-
-    name: str
-    held: Any
-    owner: Any
-    key: Any
-
-    @property
-    def identity(self) -> int:
-        """The same for all names of a shared variable."""
-        return id(self.held if isinstance(self.held, nnx.Variable) else self)
-
-    @property
-    def stored(self) -> Any:
-        return self.held.get_value() if isinstance(self.held, nnx.Variable) else self.held
-
-    @property
-    def value(self) -> Any:
-        """Its array, or its shape and dtype in an abstract model."""
-        return stored if hasattr(stored := self.stored, "dtype") else jnp.asarray(stored)
-
-    def set(self, value: Any) -> None:
-        if isinstance(self.held, nnx.Variable):
-            self.held.set_value(value)
-        elif isinstance(self.owner, dict | list):
-            self.owner[self.key] = value
-        else:
-            setattr(self.owner, self.key, nnx.data(value))
+from fnrnn._checkpoint.rules import SAME, Form, rule_of
+from fnrnn._nnx.leaves import Leaf, flax_class, index, joined
 
 
 @dataclass(frozen=True)
@@ -88,9 +55,7 @@ class Slots:
     def __init__(self, model: Any) -> None:
         if not isinstance(model, nnx.Module):
             raise TypeError(f"model must be an nnx.Module, but got {layers.describe_type(model)}.")
-        self.modules: dict[str, Any] = {}
-        self.leaves: dict[str, Leaf] = {}
-        self._walk(model, "", ())
+        self.modules, self.leaves = index(model)
         self.ruled = dict(self._ruled())
         self.usual: dict[str, Slot] = {}
         left = dict(self.leaves)
@@ -132,21 +97,6 @@ class Slots:
                 )
         return None
 
-    def _walk(self, node: Any, path: str, ancestors: tuple[int, ...]) -> None:
-        if isinstance(node, nnx.Module):
-            self.modules[path] = node
-        for key, child in _children(node).items():
-            name = joined(path, str(key))
-            if isinstance(child, nnx.Variable):
-                if not isinstance(child, nnx.RngState) and child.get_value() is not None:
-                    self.leaves[name] = Leaf(name, child, node, key)
-            elif isinstance(child, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-                is_key = jnp.issubdtype(child.dtype, jax.dtypes.prng_key)
-                if not (is_key or isinstance(node, tuple) or flax_class(node)):
-                    self.leaves[name] = Leaf(name, child, node, key)
-            elif id(child) not in (*ancestors, id(node)):
-                self._walk(child, name, (*ancestors, id(node)))
-
     def _ruled(self) -> Iterator[tuple[str, Slot]]:
         for path, module in self.modules.items():
             for name, forms in (rule_of(module) or {}).items():
@@ -156,23 +106,9 @@ class Slots:
                     yield joined(path, name), Slot(leaves, tuple(forms.values()))
 
 
-def joined(*parts: str) -> str:
-    return ".".join(filter(None, parts))
-
-
 def owner(name: str) -> str:
     return name.rpartition(".")[0]
 
 
 def attribute(name: str) -> str:
     return name.rpartition(".")[2]
-
-
-def _children(node: Any) -> Mapping[Any, Any]:
-    if isinstance(node, nnx.Sequential):  # PyTorch numbers the layers directly.
-        return {**vars(node), "layers": None} | dict(enumerate(node.layers))
-    if isinstance(node, nnx.Pytree):
-        return vars(node)
-    if isinstance(node, list | tuple):
-        return dict(enumerate(node))
-    return node if isinstance(node, dict) else {}

@@ -9,8 +9,6 @@ from flax import nnx
 from fnrnn._checkpoint.renaming import Inverse, Rename
 from fnrnn._checkpoint.slots import Slot, Slots
 
-_TRANSIENT = (nnx.Cache, nnx.Intermediate, nnx.Perturbation)
-
 
 def state_dict(model: nnx.Module, rename: Rename = None) -> dict[str, np.ndarray]:
     """Copy an NNX model's arrays, under PyTorch's names and in its layouts.
@@ -38,9 +36,7 @@ def keyed_slots(slots: Slots, rename: Rename) -> dict[str, Slot]:
     inverse = Inverse(rename)
     spellings = [*slots.usual.items(), *slots.ruled.items()]
     spellings += [(name, slots.raw(name)) for name in slots.leaves]
-    left = {
-        n: i for i, (n, a) in enumerate(slots.leaves.items()) if not isinstance(a.held, _TRANSIENT)
-    }
+    left = {leaf.name: i for i, leaf in enumerate(slots.leaves.values()) if not leaf.is_transient}
     keyed: dict[str, tuple[int, Slot]] = {}
     for name, slot in sorted(spellings, key=lambda spelling: -inverse.reach(spelling[0])):
         if all(leaf.name in left for leaf in slot.leaves):

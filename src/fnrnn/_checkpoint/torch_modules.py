@@ -11,6 +11,7 @@ from fnrnn import _checks, _nnx
 from fnrnn._checkpoint import layers, variants, wrappers
 from fnrnn._checkpoint.contents import DTYPES, LayerInfo, Refused, Stored, Tensors, weight_shapes
 from fnrnn._errors import CheckpointError
+from fnrnn._nnx.leaves import index
 from fnrnn._optional import require
 
 
@@ -20,9 +21,15 @@ def from_torch(module: Any, rngs: nnx.Rngs | None = None) -> Any:
     The configuration, dtype and training mode carry over. A weight under weight norm, pruning or
     a parametrization becomes a plain one with its present value. `module` is not changed.
 
+    A subclass, or a module with hooks, is copied only if it computes what its base class does. To
+    tell, one with its own `forward` or with hooks is run on a few small inputs.
+
     Args:
         module: The PyTorch module, which may be inside `DataParallel` or `torch.compile`.
         rngs: Seeds dropout. None is `nnx.Rngs(0)`.
+
+    Raises:
+        TypeError: If the module is of another class, or has parameters or code that would be lost.
 
     >>> import torch
     >>> gru = fnrnn.from_torch(torch.nn.GRU(3, 5, batch_first=True).eval())
@@ -30,7 +37,9 @@ def from_torch(module: Any, rngs: nnx.Rngs | None = None) -> Any:
     (5, True, True)
     """
     torch = require("torch", "from_torch")
-    module = unwrap(module, torch)
+    from fnrnn._checkpoint import torch_subclasses  # It imports torch.
+
+    wrapper, module = module, unwrap(module, torch)
     kind = layers.find_kind(module, torch.nn)
     if kind is None:
         raise TypeError(
@@ -38,7 +47,26 @@ def from_torch(module: Any, rngs: nnx.Rngs | None = None) -> Any:
             f"{layers.describe_type(module)}. For a whole model, see fnrnn.load_into; for a "
             "TorchScript module, fnrnn.load."
         )
-    arguments = layers.arguments_of(module, kind)
+    layer = standard_copy(module, kind, rngs)
+    code = torch_subclasses.own_code(module, kind)
+    if others := torch_subclasses.other_tensors(module, index(layer).leaves):
+        lost = f"also holds {', '.join(others)}"
+    elif wrapper is not module and torch_subclasses.has_hooks(wrapper):
+        lost = "has hooks on its wrapper"
+    elif code and not torch_subclasses.acts_like(module, to_torch(layer)):
+        lost = f"has {code}, and does not compute what torch.nn.{kind} does"
+    else:
+        return layer
+    raise TypeError(
+        f"module must be a plain torch.nn.{kind}, but this {type(module).__name__} {lost}. Write "
+        "the rest in Flax, as a subclass of fnrnn's layer, and fill that with "
+        "fnrnn.load_into(port, module.state_dict())."
+    )
+
+
+def standard_copy(module: Any, kind: str, rngs: nnx.Rngs | None = None) -> Any:
+    """Our layer with the settings and weights of the module's base class, whatever else it has."""
+    torch, arguments = require("torch", "from_torch"), layers.arguments_of(module, kind)
     if kind == "GELU":
         return _nnx.GELU(**arguments)
     # PyTorch takes any truth value for these.
@@ -60,6 +88,11 @@ def to_torch(layer: Any) -> Any:
     """
     variants.refuse(layer, "copied to PyTorch", "fnrnn.state_dict gives its weights.")
     kind = layers.kind_of(layer)
+    if additions := layers.additions(layer):
+        raise ValueError(
+            f"This layer cannot be copied to PyTorch: it has {additions}, which torch.nn.{kind} "
+            "lacks. fnrnn.state_dict gives its weights."
+        )
     torch = require("torch", "to_torch")
     arguments = layers.arguments_of(layer, kind)
     if kind == "GELU":

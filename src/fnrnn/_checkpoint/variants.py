@@ -1,16 +1,25 @@
 """Layers that PyTorch cannot express, as a `Recurrent` of variant cells and in our own files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fnrnn import _checks, _ops, _recurrent
+from fnrnn._cells.cell import state_dtype
 from fnrnn._checkpoint import layers
-from fnrnn._checkpoint.contents import LayerInfo, Stored, StoredLayer, Tensors, weight_shapes
-from fnrnn._checkpoint.slots import joined
+from fnrnn._checkpoint.contents import (
+    LayerInfo,
+    Order,
+    Record,
+    Stored,
+    StoredLayer,
+    Tensors,
+    weight_shapes,
+)
 from fnrnn._nnx import Recurrent
+from fnrnn._nnx.leaves import joined
 from fnrnn._nnx.variant import ACTIVATIONS, USUAL, Activation, Equations, VariantCell
 
 OPTIONS = ("batch_first", "param_dtype", "precision", "implementation", "checkpoint_every", "rngs")
@@ -26,10 +35,10 @@ _ATTRIBUTES = {
 _DIRECTIONS = {"cell": "_l0", "reverse_cell": "_l0_reverse"}
 
 
-def computing(layer: StoredLayer, equations: Sequence[Equations], reverse: bool) -> StoredLayer:
+def computing(layer: StoredLayer, equations: Sequence[Equations], order: Order) -> StoredLayer:
     """`layer` with these equations for its directions. It stays one of ours if it can."""
-    if reverse or len(set(equations)) > 1 or equations[0].differences():
-        return replace(layer, equations=tuple(equations), reverse=reverse)
+    if order != Order() or len(set(equations)) > 1 or equations[0].differences():
+        return replace(layer, equations=tuple(equations), order=order)
     settings = {"nonlinearity": equations[0].activations[0].name}
     return replace(layer, settings={**layer.settings, **settings})
 
@@ -41,10 +50,12 @@ def build(stored: StoredLayer, weights: Mapping[str, np.ndarray], arguments: Any
     precision, cells = _ops.check_precision(arguments.get("precision")), []
     for equations, suffix in zip(stored.equations, _DIRECTIONS.values(), strict=False):
         names = {new: old + suffix for old, new in _ATTRIBUTES.items() if old + suffix in weights}
-        own = {new: layers.rounded(weights[old], dtype) for new, old in names.items()}
+        own = {new: layers.rounded(old, weights[old], dtype) for new, old in names.items()}
         cells.append(VariantCell(equations, own, precision))
     options = arguments.keys() & {"batch_first", "implementation", "checkpoint_every"}
-    return Recurrent(*cells, reverse=stored.reverse, **{key: arguments[key] for key in options})
+    layer = Recurrent(*cells, **stored.order._asdict(), **{key: arguments[key] for key in options})
+    layers.set_default_state(layer, weights, state_dtype(dtype))
+    return layer
 
 
 def is_variant(layer: Any) -> bool:
@@ -56,7 +67,10 @@ def describe(layer: Any) -> str:
     """Its kind, and what sets it apart from PyTorch's."""
     own = [cell.equations for cell in _recurrent.cells_of(layer)]
     phrases = [phrase for equations in own for phrase in equations.differences()]
-    phrases += ["only the reverse direction"] * layer.reverse
+    if layer.reverse:
+        phrases.append("only the reverse direction")
+    if layer.merge != "concat":
+        phrases.append(f"merge={layer.merge!r}")
     phrases = dict.fromkeys(phrases or ["other activations in each direction"])
     return f"{'a' if own[0].kind == 'GRU' else 'an'} {own[0].kind} with {' and '.join(phrases)}"
 
@@ -70,15 +84,8 @@ def refuse(layer: Any, action: str, advice: str) -> None:
         )
 
 
-def record_of(layer: Any) -> dict[str, Any]:
-    """What one of our files says of it."""
-    cells = [asdict(cell.equations) for cell in _recurrent.cells_of(layer)]
-    options = {"batch_first": bool(layer.batch_first), "reverse": bool(layer.reverse)}
-    return {"kind": "Recurrent", "cells": cells, **options}
-
-
-def from_record(name: str, record: Mapping[str, Any], tensors: Tensors) -> StoredLayer:
-    """The inverse of `record_of`. It raises whatever a damaged record causes."""
+def from_record(name: str, record: Record, tensors: Tensors) -> StoredLayer:
+    """The layer that one of our files describes. It raises whatever a damaged record causes."""
     equations = tuple(map(_equations, record["cells"]))
     weights = {
         old + suffix: tensor
@@ -96,11 +103,21 @@ def from_record(name: str, record: Mapping[str, Any], tensors: Tensors) -> Store
         for own, suffix in zip(equations, _DIRECTIONS.values(), strict=False)
         if own.has_peepholes
     }
-    reverse = _checks.flag("reverse", record["reverse"])
-    if expected != {key: weight.shape for key, weight in weights.items()} or (reverse and is_both):
+    order = Order(
+        _checks.flag("reverse", record["reverse"]),
+        _recurrent.check_merge(record.get("merge", "concat")),
+        _checks.flag("keep_order", record.get("keep_order", True)),
+    )
+    is_lone = order.reverse or not order.keep_order
+    if expected != {key: weight.shape for key, weight in weights.items()} or (is_lone and is_both):
         raise ValueError("its weights do not fit its equations")
     settings = {"batch_first": record["batch_first"]}
-    return StoredLayer(name, info, weights, settings, equations=equations, reverse=reverse)
+    return StoredLayer(name, info, weights, settings, equations=equations, order=order)
+
+
+def tensor_names(name: str) -> set[str]:
+    """All that the cells of a layer of this name may have in one of our files."""
+    return {joined(name, cell, own) for cell in _DIRECTIONS for own in _ATTRIBUTES.values()}
 
 
 def _equations(record: Mapping[str, Any]) -> Equations:

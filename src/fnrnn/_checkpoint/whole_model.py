@@ -1,6 +1,5 @@
 """Filling a whole NNX model from a PyTorch model's tensors."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -10,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fnrnn import _checks
-from fnrnn._checkpoint import layers, wrappers
-from fnrnn._checkpoint.contents import Refused, Stored, Tensors
-from fnrnn._checkpoint.formats import Source, is_source, open_checkpoint
+from fnrnn import _checks, _flax
+from fnrnn._checkpoint import layers, records, wrappers
+from fnrnn._checkpoint.contents import Contents, Record, Refused, Stored, Tensors, parsing
+from fnrnn._checkpoint.formats import Source, is_source, metadata, open_checkpoint
 from fnrnn._checkpoint.renaming import Rename, renamer, suggestion
 from fnrnn._checkpoint.rules import rule_of
-from fnrnn._checkpoint.slots import Leaf, Slot, Slots, attribute, owner
+from fnrnn._checkpoint.slots import Slot, Slots, attribute, owner
 from fnrnn._checkpoint.torch_modules import as_stored
 from fnrnn._errors import CheckpointError
 from fnrnn._nnx.base import place_like
+from fnrnn._nnx.leaves import Leaf
 from fnrnn._tables import printable
 
 
@@ -30,7 +30,8 @@ def load_into(
 
     It fills fnrnn's layers, bare variables and arrays, and Flax's linear layers, convolutions,
     embeddings, norms, `PReLU` and `MultiHeadAttention`, each in Flax's layout. Values take the
-    model's dtypes and sharding. It warns if tied tensors go to separate parameters.
+    model's dtypes and sharding. Every `Param` and `BatchStat` must be filled. It warns of any other
+    array that stays as it was, and of tied tensors that go to separate parameters.
 
     Args:
         model: The model. If it comes from `nnx.eval_shape`, its random streams get fixed seeds.
@@ -40,8 +41,8 @@ def load_into(
             that matches applies: `{"model_state": "", "optimizer_state": None}`.
 
     Raises:
-        CheckpointError: Listing every missing, unused and misshapen key. The model is then
-            unchanged.
+        CheckpointError: Listing every missing, unused and misshapen key, and each recorded setting
+            of a recurrent layer that is not the model's. The model is then unchanged.
 
     >>> import torch
     >>> model = nnx.Dict(head=nnx.Linear(5, 2, rngs=nnx.Rngs(0)))
@@ -52,20 +53,25 @@ def load_into(
     """
     matching = _Matching(Slots(model), rename)
     if isinstance(path_or_tensors, Mapping):
-        values = matching.values(dict(_flatten(path_or_tensors, "")), {})
+        contents = Contents(dict(_flatten(path_or_tensors, "")), _records_in(path_or_tensors, ""))
+        values = matching.values(contents)
     elif is_source(path_or_tensors):
         with open_checkpoint(path_or_tensors) as contents:
-            values = matching.values(contents.tensors, contents.aliases)
+            values = matching.values(contents)
     else:
         raise TypeError(
             "path_or_tensors must be a path, a binary file or a mapping such as "
             f"module.state_dict(), but got {layers.describe_type(path_or_tensors)}."
         )
     for labels in matching.broken_ties():
-        warnings.warn(
+        _flax.warn(
             f"The checkpoint ties {printable(' and '.join(labels))}, but the model has separate "
-            "parameters for them, which training will move apart. Share one variable.",
-            stacklevel=2,
+            "parameters for them, which training will move apart. Share one variable."
+        )
+    if unfilled := matching.unfilled():
+        _flax.warn(
+            f"The checkpoint has nothing for {printable(', '.join(unfilled))}, which the model "
+            "keeps unchanged. If that is a constant, wrap it in nnx.Cache."
         )
     for leaf, value in [(leaf, place_like(array, leaf.value)) for leaf, array in values]:
         leaf.set(value)
@@ -80,26 +86,37 @@ def _flatten(tensors: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Sto
             yield f"{prefix}{key}", as_stored(value)
 
 
+def _records_in(tensors: Mapping[Any, Any], prefix: str) -> dict[str, Record]:
+    """Those of a `.pt` file of ours that `torch.load` has read."""
+    with parsing("the state dict's metadata"):
+        found = metadata.decode(getattr(tensors, "_metadata", {}).get("", {}), prefix)
+    for key, value in tensors.items():
+        if isinstance(value, Mapping):
+            found |= _records_in(value, f"{prefix}.{key}" if prefix else str(key))
+    return found
+
+
 class _Matching:
     """Finds each tensor its slot, and collects everything that is wrong."""
 
     def __init__(self, slots: Slots, rename: Rename) -> None:
         self._slots, self._rename, self._renamed = slots, rename, renamer(rename)
         self._problems: dict[str, list[str]] = defaultdict(list)
-        self._offered: set[int] = set()
+        self._offered: set[Hashable] = set()
+        self._keyed: list[tuple[str, Slot]] = []
         self._fitting: list[tuple[str, Slot, Stored]] = []
 
-    def values(self, tensors: Tensors, aliases: Tensors) -> list[tuple[Leaf, np.ndarray]]:
+    def values(self, contents: Contents) -> list[tuple[Leaf, np.ndarray]]:
         """Each leaf's new value, in Flax's layout, if everything fits."""
         unused, used = {}, set()
-        for key, tensor in self._unwrapped(tensors | aliases):
+        for key, tensor in self._unwrapped(contents.tensors | contents.aliases):
             if (name := self._renamed(key)) is None:
                 continue
             label = key if name == key else f"{key} (as {name})"
             if candidates := self._slots.find(key, name):
                 self._offer(key, label, tensor, candidates)
                 used.add(tensor.origin)
-            elif key not in aliases:
+            elif key not in contents.aliases:
                 unused[key] = label, tensor.origin
         # A model may hold a tied tensor under only one of its names.
         unused = {k: label for k, (label, tie) in unused.items() if tie is None or tie not in used}
@@ -111,18 +128,31 @@ class _Matching:
         lines = [f"  {k}: {item}" for k in sorted(self._problems) for item in self._problems[k]]
         if self._rename is None and (mapping := suggestion(unused, missing)):
             lines.insert(0, f"They lie under a prefix: try rename={mapping!r}.")
+        if settings := list(self._other_settings(contents.records)):
+            lines += [f"  another setting: {setting}" for setting in settings]
+            lines.append("To take the weights all the same, pass fnrnn.read_tensors(path).")
         if lines:
             lines.insert(0, "the tensors do not fit the model, which is unchanged.")
             raise CheckpointError("\n".join(map(printable, lines)))
         return values
 
+    def unfilled(self) -> list[str]:
+        """The arrays that got no tensor, though they last from one call to the next."""
+        leaves = self._slots.leaves.values()
+        return [a.name for a in leaves if a.identity not in self._offered and not a.is_transient]
+
     def broken_ties(self) -> list[list[str]]:
         """The names of each tensor that fills several parameters."""
-        ties: dict[Hashable, dict[int, str]] = defaultdict(dict)
+        ties: dict[Hashable, dict[Hashable, str]] = defaultdict(dict)
         for label, slot, tensor in self._fitting:
-            if tensor.origin is not None and isinstance(slot.leaves[0].held, nnx.Param):
+            if tensor.origin is not None and slot.leaves[0].is_param:
                 ties[tensor.origin].setdefault(slot.leaves[0].identity, label)
         return [list(labels.values()) for labels in ties.values() if len(labels) > 1]
+
+    def _other_settings(self, recorded: Mapping[str, Record]) -> Iterator[str]:
+        for prefix, module in records.by_prefix(self._slots, self._keyed).items():
+            for difference in records.differences(recorded.get(prefix, {}), module):
+                yield f"{prefix or 'the layer'} has {difference}"
 
     def _unwrapped(self, tensors: Tensors) -> list[tuple[str, Stored | Refused]]:
         # A model may have variables of its own called w_g and w_v, which are then no weight norm.
@@ -157,19 +187,22 @@ class _Matching:
             self._problems["no rule"].append(problem)
         else:
             self._fitting.append((label, slot, tensor))
+            self._keyed.append((key, slot))
 
     def _is_unruled(self, name: str) -> bool:
         return rule_of(self._slots.modules.get(owner(name))) is None
 
     def _is_missing(self, slot: Slot) -> bool:
-        needed = (leaf for leaf in slot.leaves if isinstance(leaf.held, nnx.Param | nnx.BatchStat))
+        needed = (
+            leaf for leaf in slot.leaves if isinstance(leaf.holder, nnx.Param | nnx.BatchStat)
+        )
         return any(leaf.identity not in self._offered for leaf in needed)
 
     def _without_rule(self, names: list[Any]) -> list[str]:
         return list(dict(filter(None, map(self._slots.without_rule, names))).values())
 
     def _read(self) -> list[tuple[Leaf, np.ndarray]]:
-        found: dict[int, tuple[str, Leaf, np.ndarray]] = {}
+        found: dict[Hashable, tuple[str, Leaf, np.ndarray]] = {}
         for label, slot, tensor in self._fitting:
             for leaf, array in zip(slot.leaves, slot.split(tensor.read()), strict=True):
                 first, _, earlier = found.setdefault(leaf.identity, (label, leaf, array))

@@ -27,6 +27,13 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _TRANSPARENT)
 
 
+def weight_of(name: str) -> str:
+    """The weight that a tensor of a module stands for, or is a wrapped part of."""
+    if match := _PARAMETRIZED.fullmatch(name):
+        return match[1] + match[2]
+    return re.sub(r"(_(orig|mask|g|u|v))+$", "", name)
+
+
 def resolve(tensors: Tensors) -> Tensors:
     """Replace the parts of each wrapped weight with the weight, or the reason for refusing it."""
     return merge_parts(without_weight_drop(tensors))

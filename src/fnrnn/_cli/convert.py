@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from pathlib import Path
 
 import jax
 
@@ -34,11 +33,6 @@ def run(args: argparse.Namespace) -> int:
         values = " and ".join(f"{key}={getattr(layer, key)!r}" for key in loaded.assumed)
         flags = " and ".join(f"--{key.replace('_', '-')}" for key in loaded.assumed)
         print(f"Assumed {values}, which {args.input} does not record. See {flags}.")
-    if Path(args.output).suffix.lower() in (".pt", ".pth"):
-        defaults = {"nonlinearity": None, "batch_first": False, "dropout": 0.0}
-        values = {key: getattr(layer, key, default) for key, default in defaults.items()}
-        if lost := [f"{key}={value!r}" for key, value in values.items() if value != defaults[key]]:
-            print(f"A state dict does not record {', '.join(lost)}: give that when you load it.")
     return 0
 
 

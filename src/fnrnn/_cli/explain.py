@@ -110,7 +110,8 @@ def _loaded(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Any, int
         raise ValueError(f"{args.mode!r} is no file, and none of the modes {', '.join(CELLS)}.")
     steps = options.pop("checkpoint_every")
     with warnings_as_notices("explain"):
-        layer, info, _ = load_layer(args.mode, args.name, options | read_overrides(args))
+        keywords = options | read_overrides(args)
+        layer, info, _ = load_layer(args.mode, args.name, keywords, any_layout=True)
     if info.kind.endswith("Cell"):
         layer = Recurrent(layer, implementation=args.implementation)
     layer.checkpoint_every = steps

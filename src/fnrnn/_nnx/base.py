@@ -15,6 +15,8 @@ from fnrnn import _checks, _flax, _ops
 from fnrnn._backends import IMPLEMENTATIONS
 from fnrnn._errors import ShapeError
 from fnrnn._layout import Layout
+from fnrnn._nnx import default_state
+from fnrnn._nnx.leaves import Leaf, index
 from fnrnn._nnx.modes import Viewable
 from fnrnn._ops.eager import is_concrete
 from fnrnn._ops.initializers import Initializer, Initializers
@@ -96,6 +98,8 @@ class Weighted(Viewable):
                 f"{name} is fixed when a {type(self).__name__} is built, and cannot become "
                 f"{value!r}. Build another one, and give it the weights with load_state_dict."
             )
+        if "_layout" in vars(self) and name in self._layout.shapes():
+            check_assignment(self, name, value)
         super().__setattr__(name, value)
 
     @property
@@ -107,8 +111,11 @@ class Weighted(Viewable):
         self.deterministic = not mode
 
     def state_dict(self) -> dict[str, Array]:
-        """The parameters, under PyTorch's names and in its order."""
-        return self._params()
+        """The parameters, under PyTorch's names and in its order.
+
+        A subclass's own arrays follow, under Flax's names and in its layouts.
+        """
+        return self._params() | {name: leaf.value for name, leaf in self._other_leaves().items()}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
@@ -124,40 +131,66 @@ class Weighted(Viewable):
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a mapping, but got {type(state_dict).__name__}.")
-        expected = self._layout.shapes()
-        missing = [name for name in expected if name not in state_dict]
-        unexpected = [name for name in state_dict if name not in expected]
-        values, problems = {}, []
-        for name in expected.keys() & state_dict.keys():
+        leaves, old = index(self).leaves, self.state_dict()
+        missing = [name for name in old if name not in state_dict]
+        unexpected = [name for name in state_dict if name not in old]
+        problems = [f"{name} is missing" for name in missing if strict]
+        problems += [f"{name} is unexpected" for name in unexpected if strict]
+        values = {}
+        for name in (name for name in old if name in state_dict):
             try:
-                values[name] = _checks.float_array(name, state_dict[name])
-            except TypeError as error:
+                values[name] = _fitting(name, state_dict[name], old[name])
+            except (TypeError, ValueError) as error:
                 problems.append(str(error).rstrip("."))
-        shapes = expected | {name: value.shape for name, value in values.items()}
-        if strict:
-            shapes = {name: shapes.get(name, ()) for name in state_dict}
-        if problems := self._layout.mismatches(shapes) + sorted(problems):
+        if problems:
             raise ShapeError(
                 f"state_dict does not fit this {type(self).__name__}: {'; '.join(problems)}."
             )
-        old = self._params()
-        placed = {name: place_like(value, old[name]) for name, value in values.items()}
-        for name, value in placed.items():
-            if isinstance(param := getattr(self, name), nnx.Variable):
-                param.set_value(value)
-            else:
-                setattr(self, name, value)
+        for name, value in [(n, place_like(value, old[n])) for n, value in values.items()]:
+            leaves[name].set(value)
         return IncompatibleKeys(missing, unexpected)
 
     def initial_state(self, batch_size: int | None = None) -> Any:
-        """A zero state, of the shape and dtype that a call returns. None is unbatched."""
+        """The state that a call with no `hx` starts from, usually zeros. None is unbatched."""
         stored = getattr(self, self._layout.name("weight_hh", 0, False)).dtype
         dtype = stored if self.dtype is None else self.dtype
-        return _flax.zero_state(self._layout, batch_size, dtype)
+        zeros = _flax.zero_state(self._layout, batch_size, dtype)
+        if not default_state.has_one(self):
+            return zeros
+        return jax.tree.map(jnp.add, zeros, default_state.for_batch(self, batch_size))
+
+    def _other_leaves(self) -> dict[str, Leaf]:
+        """The arrays that PyTorch's layer lacks, such as a subclass's."""
+        own, leaves = self._layout.shapes(), index(self).leaves.values()
+        return {a.name: a for a in leaves if a.name not in own and not a.is_transient}
 
     def _params(self) -> dict[str, Array]:
         """`state_dict`, under a name that `nnx.tabulate` does not list as a call."""
         return {name: _value(getattr(self, name)) for name in self._layout.shapes()}
+
+
+def check_assignment(module: nnx.Module, name: str, value: Any) -> None:
+    """Refuse a plain value in a parameter's place, where no optimiser would find it."""
+    if isinstance(vars(module).get(name), nnx.Variable) and not isinstance(value, nnx.Variable):
+        raise TypeError(
+            f"{name} is a parameter, so it must be given an nnx.Param, but got "
+            f"{type(value).__name__}. To set its value, write layer.{name}[...] = value. For "
+            f"weight drop, write `dropped = nnx.clone(layer); dropped.{name}[...] *= mask` inside "
+            "the loss, and call `dropped`."
+        )
+
+
+def _fitting(name: str, value: Any, old: Array) -> _checks.AnyArray:
+    """`value` as an array, which must be able to take the place of `old`."""
+    array = (
+        _checks.float_array(name, value) if _checks.is_float(old) else _checks.array(name, value)
+    )
+    if array.shape != old.shape:
+        raise ShapeError(f"{name} has shape {array.shape}, expected {old.shape}")
+    numbers = None if array.dtype == old.dtype else _checks.concrete(array)
+    if numbers is not None and (problem := _checks.narrowing_problem(numbers, old.dtype)):
+        raise ValueError(f"{name} {problem}")
+    return array
 
 
 def _value(param: Any) -> Any:
@@ -167,7 +200,7 @@ def _value(param: Any) -> Any:
         if is_concrete(type(raw)):  # Indexing gives the same, and takes as long as a small layer.
             return raw
     if not isinstance(param, nnx.Variable):
-        return param  # The user has put a plain array, such as a masked one, in its place.
+        return param  # A stored pickle may have a plain array in its place.
     raw = param.get_raw_value()
     return raw if isinstance(raw, jax.ShapeDtypeStruct) else param[...]
 

@@ -7,6 +7,7 @@ from jax import Array
 
 from fnrnn import _checks, _flax, _layout, _ops
 from fnrnn._arguments import documented
+from fnrnn._nnx import default_state
 from fnrnn._nnx.base import Options, Weighted
 
 
@@ -50,7 +51,7 @@ class Stack(Weighted):
 
         Args:
             input: (T, B, I); (B, T, I) with `batch_first`; (T, I); or a `PackedSequence`.
-            hx: The initial state. None is zeros.
+            hx: The initial state. None is zeros, or the constant state of a loaded ONNX node.
             lengths: The number of real steps in each row.
             mask: False or 0 where a step does not exist.
             resets: True or nonzero where a new sequence begins.
@@ -74,7 +75,7 @@ class Stack(Weighted):
         return {
             "mode": self._layout.mode,
             "input": input,
-            "hx": hx,
+            "hx": default_state.for_input(self, input) if hx is None else hx,
             "params": params,
             "dropout": self.dropout,
             "train": drops,

@@ -8,6 +8,7 @@ from flax import nnx
 
 from fnrnn import _checks, _flax, _recurrent
 from fnrnn._arguments import documented
+from fnrnn._nnx import default_state
 from fnrnn._nnx.modes import Viewable
 from fnrnn._recurrent import Variables
 
@@ -28,6 +29,10 @@ class Recurrent(Viewable):
     ((7, 4, 5), (1, 4, 5))
     """
 
+    # Stored pickles lack these attributes.
+    merge: str | None = "concat"
+    keep_order: bool = True
+
     @_flax.public_errors
     def __init__(
         self,
@@ -36,6 +41,8 @@ class Recurrent(Viewable):
         *,
         batch_first: bool = False,
         reverse: bool = False,
+        merge: str | None = "concat",
+        keep_order: bool = True,
         checkpoint_every: int | None = None,
         implementation: str = "auto",
     ) -> None:
@@ -43,6 +50,8 @@ class Recurrent(Viewable):
         self.reverse_cell = nnx.data(reverse_cell)
         self.batch_first = batch_first
         self.reverse = reverse
+        self.merge = merge
+        self.keep_order = keep_order
         self.checkpoint_every = _checks.scalar(checkpoint_every)
         self.implementation = implementation
         self.deterministic = False
@@ -71,6 +80,7 @@ class Recurrent(Viewable):
             resets: True or nonzero where a new sequence begins.
             reset_state: What a reset restarts from, given as `hx` is. None means the same too.
         """
+        hx = default_state.for_input(self, input) if hx is None else hx
         config, operands = _recurrent.prepare(self, input, hx, lengths, mask, resets, reset_state)
         cells, variables = split_cells(_recurrent.cells_of(self))
         output, state, changed = _recurrent.call_for(

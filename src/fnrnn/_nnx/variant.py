@@ -12,6 +12,7 @@ from jax.lax import PrecisionLike
 
 from fnrnn._cells.cell import state_dtype
 from fnrnn._errors import ShapeError
+from fnrnn._nnx.base import check_assignment
 
 # Each is a function of `x` and of ONNX's `alpha` and `beta`.
 ACTIVATIONS: dict[str, Callable[[Array, float, float], Array]] = {
@@ -100,6 +101,10 @@ class VariantCell(nnx.Module):
             nnx.Param(weights[name]) if name in weights else nnx.data(None)
             for name in ("input_bias", "state_bias", "peepholes")
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_assignment(self, name, value)
+        super().__setattr__(name, value)
 
     def initialize_carry(self, shape: tuple[int, ...]) -> Any:
         weight = self.state_weight[...]

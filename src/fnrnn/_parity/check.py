@@ -12,7 +12,7 @@ from fnrnn import _checks, _ops
 from fnrnn._checkpoint.layers import TORCH_ARGUMENTS, describe_type, find_kind
 from fnrnn._checkpoint.renaming import Rename, renamer
 from fnrnn._checkpoint.slots import Slots
-from fnrnn._checkpoint.torch_modules import from_torch, unwrap
+from fnrnn._checkpoint.torch_modules import standard_copy, unwrap
 from fnrnn._optional import require
 from fnrnn._parity.flax_side import FlaxSide, dtypes_of, port_value
 from fnrnn._parity.report import ParityReport
@@ -39,7 +39,7 @@ def check_parity(
         torch_module: A PyTorch `RNN`, `GRU`, `LSTM`, cell or `GELU`; with `against`, any module.
         *inputs: Both models' positional arguments: PyTorch, NumPy or JAX arrays, nested or packed
             as the models take them. With none, a layer, cell or `GELU` gets random ones.
-        against: The port. None is `from_torch(torch_module)`.
+        against: The port. None is fnrnn's layer of the same kind, with the module's weights.
         lengths: The number of real steps in each row. A recurrent layer gets them by packing in
             PyTorch; whole models are both called with this keyword.
         rename: Maps PyTorch's names to the port's, as in `load_into`.
@@ -85,7 +85,7 @@ def check_parity(
             jax.enable_x64(True) if is_double else nullcontext(),
             jax.default_matmul_precision("highest"),
         ):
-            port = from_torch(module) if against is None else against
+            port = standard_copy(module, str(kind)) if against is None else against
             slots, dtype = Slots(port), _coarsest(theirs | ours)
             pairing = Pairing.of(module, slots, renamer(rename))
             both = comparison.Comparison(

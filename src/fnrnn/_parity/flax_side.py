@@ -49,7 +49,7 @@ class FlaxSide:
             names.extend(exact.outputs if renamed else outputs)
             return [jnp.asarray(_padded(value)) for value in outputs.values()]
 
-        leaves = [a for a in Slots(self.module).leaves.values() if isinstance(a.held, nnx.Param)]
+        leaves = [a for a in Slots(self.module).leaves.values() if a.is_param]
         unique = {leaf.identity: leaf for leaf in leaves if is_float(leaf.stored)}
         params = {leaf.name: leaf.value for leaf in unique.values()}
         outputs, vjp = jax.vjp(forward, params, self._sources())
@@ -106,7 +106,7 @@ def port_value(name: str, tensor: Any) -> Any:
 
 def dtypes_of(slots: Slots) -> set[np.dtype]:
     """The floating dtypes that a port stores its parameters in, or is told to compute in."""
-    stored = [a.value.dtype for a in slots.leaves.values() if isinstance(a.held, nnx.Param)]
+    stored = [a.value.dtype for a in slots.leaves.values() if a.is_param]
     stated = [getattr(module, "dtype", None) for module in slots.modules.values()]
     dtypes = {jnp.dtype(dtype) for dtype in stored + stated if dtype is not None}
     return {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)}

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fnrnn._checkpoint import LayerInfo, list_layers, load, to_torch
-from fnrnn._checkpoint.formats import Source
+from fnrnn._checkpoint import LayerInfo, list_layers, to_torch
+from fnrnn._checkpoint.formats import Source, keras_layers
 from fnrnn._checkpoint.layers import TORCH_ARGUMENTS
+from fnrnn._checkpoint.loading import load_layer
 from fnrnn._errors import CheckpointError
 from fnrnn._optional import require
 from fnrnn._parity.check import check_parity
@@ -87,7 +88,8 @@ def file_cases(path: Source, name: str | None, overrides: Mapping[str, Any]) -> 
         raise CheckpointError(f"{path} has no recurrent layer.")
 
     def applying(info: LayerInfo) -> dict[str, Any]:
-        return {key: v for key, v in overrides.items() if key in TORCH_ARGUMENTS[info.kind]}
+        taken = {*TORCH_ARGUMENTS[info.kind], *keras_layers.keywords_of(info), "strict"}
+        return {key: value for key, value in overrides.items() if key in taken}
 
     if infos and (unused := set(overrides).difference(*map(applying, infos))):
         raise CheckpointError(f"no layer of {path} takes {' or '.join(sorted(unused))}.")
@@ -105,7 +107,7 @@ def _title(configuration: Configuration) -> str:
 
 def _check_stored(path: Source, name: str, overrides: Mapping[str, Any]) -> ParityReport:
     with jax.enable_x64(True):  # so that float64 stays float64
-        layer = load(path, name, **overrides)
+        layer = load_layer(path, name, overrides, any_layout=True).layer
         module = to_torch(layer)
     return check_parity(module, against=layer)
 

@@ -1,20 +1,20 @@
 """Pairing each of PyTorch's weights with the port's, and saying how the two of a pair differ."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from fnrnn import _checks
 from fnrnn._checkpoint import wrappers
 from fnrnn._checkpoint.rules import SAME, Form
-from fnrnn._checkpoint.slots import Slot, Slots, attribute, joined, owner
+from fnrnn._checkpoint.slots import Slot, Slots, attribute, owner
 from fnrnn._checks import is_float
 from fnrnn._nnx.base import Weighted
+from fnrnn._nnx.leaves import joined
 from fnrnn._parity.report import Row
 from fnrnn._parity.runs import Named, as_float64
 
@@ -39,12 +39,12 @@ class Ours(NamedTuple):
     gates: tuple[str, ...]
 
     @property
-    def identity(self) -> tuple[int, ...]:
+    def identity(self) -> tuple[Hashable, ...]:
         return tuple(leaf.identity for leaf in self.slot.leaves)
 
     @property
     def trains(self) -> bool:
-        return all(isinstance(leaf.held, nnx.Param) for leaf in self.slot.leaves)
+        return all(leaf.is_param for leaf in self.slot.leaves)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Files that Keras writes, against Keras itself on its JAX back end."""
 
 import json
+import re
 
 import h5py
 import jax
@@ -26,6 +27,17 @@ LAYERS = {
     "lstm": (lambda L, **k: L.LSTM(7, **k), fnrnn.LSTM),
     "wrapped_cell": (lambda L, **k: L.RNN(L.LSTMCell(7, use_bias=False), **k), fnrnn.LSTM),
     "both": (lambda L, name, **k: L.Bidirectional(L.LSTM(7, **k), name=name), fnrnn.LSTM),
+    **{
+        mode: (
+            lambda L, name, m=mode, **k: L.Bidirectional(L.GRU(7, **k), merge_mode=m, name=name),
+            fnrnn.Recurrent,
+        )
+        for mode in ("sum", "mul", "ave")
+    },
+    "named_cell": (
+        lambda L, name, **k: L.Bidirectional(L.RNN(L.GRUCell(7, name="core"), **k), name=name),
+        fnrnn.GRU,
+    ),
     "resets_first": (lambda L, **k: L.GRU(7, reset_after=False, **k), fnrnn.Recurrent),
     "hard": (lambda L, **k: L.LSTM(7, "softsign", "hard_sigmoid", **k), fnrnn.Recurrent),
     "backward_gru": (lambda L, **k: L.GRU(7, go_backwards=True, **k), fnrnn.Recurrent),
@@ -72,11 +84,10 @@ def assert_same_as_keras(layer, theirs):
         y, *final = map(np.asarray, theirs(X, initial_state=list(state.reshape(-1, 3, 7))))
     layer.implementation = "native"
     output, ours = layer(X, tuple(state.swapaxes(0, 1)) if parts == 2 else state[:, 0])
-    assert_close(output, y[:, ::-1] if getattr(layer, "reverse", False) else y)
+    assert_close(output, y)
     assert_close(np.stack(jax.tree.leaves(ours), 1), np.reshape(final, state.shape))
 
 
-@pytest.mark.filterwarnings("ignore:.*go_backwards=True")
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_matches_keras(saved, name):
     layers, folder = saved
@@ -87,11 +98,47 @@ def test_layer_matches_keras(saved, name):
 
 
 @pytest.mark.parametrize("name", WITH_DEFAULTS)
-def test_weights_alone_get_keras_defaults(saved, name):
+def test_weights_alone_load_by_the_line_in_the_error(saved, name):
     layers, folder = saved
-    with pytest.warns(UserWarning, match="defaults are assumed: activation='tanh'"):
-        layer = fnrnn.load(folder / "model.weights.h5", name)
-    assert_same_as_keras(layer, layers[name])
+    with pytest.raises(CheckpointError, match="no configuration") as caught:
+        fnrnn.load(folder / "model.weights.h5", name)
+    line = re.search(r"fnrnn\.load\(.*activation='tanh'.*?\)", str(caught.value))[0]
+    assert_same_as_keras(eval(line), layers[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("relu", {"activation": "relu"}),
+        ("relu", {"nonlinearity": "relu"}),
+        ("backward_gru", {"activation": "tanh", "go_backwards": True}),
+        ("mul", {"activation": "tanh", "merge_mode": "mul"}),
+        (
+            "hard",
+            {
+                "activation": "softsign",
+                "recurrent_activation": "hard_sigmoid",
+                "keras_version": "3.0",
+            },
+        ),
+    ],
+)
+def test_weights_alone_take_keras_keywords(saved, name, keywords):
+    layers, folder = saved
+    assert_same_as_keras(fnrnn.load(folder / "model.weights.h5", name, **keywords), layers[name])
+
+
+def test_keywords_win_over_the_configuration_or_are_refused(saved):
+    path = saved[1] / "model.keras"
+    assert fnrnn.load(path, "rnn", activation="relu").nonlinearity == "relu"
+    with pytest.raises(CheckpointError, match=r"takes no merge_mode.*go_backwards"):
+        fnrnn.load(path, "gru", merge_mode="sum")
+    with pytest.raises(CheckpointError, match="the activation 'tahn'"):
+        fnrnn.load(path, "gru", activation="tahn")
+    with pytest.raises(TypeError, match="go_backwards must be a bool"):
+        fnrnn.load(path, "gru", go_backwards="no")
+    with pytest.raises(CheckpointError, match=r"keras_version='2\.15'"):
+        fnrnn.load(path.with_name("model.weights.h5"), "rnn", activation="hard_sigmoid")
 
 
 def test_listing_reading_and_the_commands(saved, tmp_path, capsys):
@@ -108,11 +155,13 @@ def test_listing_reading_and_the_commands(saved, tmp_path, capsys):
     assert main(command) == 0
     assert "an LSTM with the activations hardsigmoid(0.166667, 0.5)" in capsys.readouterr().out
     assert_same_as_keras(fnrnn.load(tmp_path / "a.safetensors"), layers["hard"])
-    with pytest.warns(UserWarning, match="go_backwards=True"):
-        fnrnn.load(folder / "model.h5", "backward_gru")
+    command = ["convert", str(folder / "model.weights.h5"), command[2], "--name=backward_gru"]
+    assert main(command) == 1
+    assert "--activation, --recurrent-activation, --go-backwards" in capsys.readouterr().err
+    assert main([*command, "--activation=tanh", "--go-backwards"]) == 0
+    assert_same_as_keras(fnrnn.load(tmp_path / "a.safetensors"), layers["backward_gru"])
 
 
-@pytest.mark.filterwarnings("ignore:.*defaults are assumed")
 @pytest.mark.parametrize("has_config", [True, False])
 @pytest.mark.parametrize("kind", ["GRU", "LSTM"])
 def test_cudnn_layers(kind, has_config, tmp_path):
@@ -123,12 +172,11 @@ def test_cudnn_layers(kind, has_config, tmp_path):
     weights = [np.hstack([gate.reshape(-1, 7) for gate in m]) for m in (w, r)] + [np.ravel(biases)]
     layer = {"class_name": f"CuDNN{kind}", "config": {"name": "old", "go_backwards": False}}
     write_keras_2(tmp_path / "old.h5", weights, layer if has_config else None, "2.2.4")
-    loaded = fnrnn.load(tmp_path / "old.h5")
+    loaded = fnrnn.load(tmp_path / "old.h5", **({} if has_config else {"activation": "tanh"}))
     assert type(loaded).__name__ == kind
     assert_close(loaded(X)[0], module.double()(torch.tensor(X).double())[0].detach().numpy())
 
 
-@pytest.mark.filterwarnings("ignore:.*defaults are assumed")
 @pytest.mark.parametrize(("version", "has_config"), [("2.4.0", True), ("2.2.4", False)])
 def test_hard_sigmoid_of_keras_2(version, has_config, tmp_path):
     with quiet_keras():
@@ -137,7 +185,7 @@ def test_hard_sigmoid_of_keras_2(version, has_config, tmp_path):
     config = {"name": "old", "go_backwards": False, "recurrent_activation": "hard_sigmoid"}
     layer = {"class_name": "LSTM", "config": config} if has_config else None
     write_keras_2(tmp_path / "old.h5", theirs.get_weights(), layer, version)
-    assert_same_as_keras(fnrnn.load(tmp_path / "old.h5"), theirs)
+    assert_same_as_keras(fnrnn.load(tmp_path / "old.h5", activation="tanh"), theirs)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from torch import nn
 
 import fnrnn
 from fnrnn import CheckpointError
-from tests.checkpoint.models import assert_same_layer, make, quietly, run_onnx, to_bytes
-from tests.checkpoint.onnx_models import declare, draw_weights, model_of, recurrent
+from tests.checkpoint.models import assert_same_layer, make, quietly, run_onnx
+from tests.checkpoint.onnx_models import declare, draw_weights, exported, model_of, recurrent
 from tests.oracle import assert_close
 
 RNG = np.random.default_rng(0)
@@ -115,28 +115,10 @@ def test_dequantised_weights():
         assert_close(fnrnn.load(io.BytesIO(data))(X)[0], run_onnx(data, X=X)[0][:, 0])
 
 
-def test_constant_state_and_lengths():
-    def file(nodes, inputs, **constants):
-        nodes = [*nodes, recurrent("RNN", inputs)]
-        return io.BytesIO(model_of(nodes, draw_weights("RNN") | constants).SerializeToString())
-
-    h = RNG.standard_normal((1, 1, 13), np.float32)
-    spread = [helper.make_node("Expand", ["learned", "X"], ["H"])]
-    with pytest.warns(
-        UserWarning, match=r"constant initial_h.*read_tensors\(path\)\['learned'\].*hx"
-    ):
-        fnrnn.load(file(spread, [*"XWRB", "", "H"], learned=h))
-    with pytest.warns(UserWarning, match=r"constant sequence_lens.*\['L'\].*as lengths"):
-        fnrnn.load(file([], "XWRBL", L=np.int32([3, 2])))
-    fnrnn.load(file(spread, [*"XWRB", "", "H"], learned=0 * h))
-
-
-def exported(module, *inputs, **options):
-    with quietly():
-        if not options.get("dynamo", True):
-            return io.BytesIO(to_bytes(torch.onnx.export, module, inputs, **options))
-        program = torch.onnx.export(module.eval(), inputs, verbose=False, **options)
-    return io.BytesIO(program.model_proto.SerializeToString())
+def test_constant_lengths_are_an_argument_of_the_call():
+    model = model_of([recurrent("RNN", "XWRBL")], draw_weights("RNN") | {"L": np.int32([3, 2])})
+    with pytest.warns(UserWarning, match=r"constant sequence_lens.*\['L'\].*as lengths="):
+        fnrnn.load(io.BytesIO(model.SerializeToString()))
 
 
 @pytest.mark.parametrize("name", ["rnn_relu", "gru", "lstm"])
@@ -183,3 +165,13 @@ def test_unrolled_rnn_is_named():
     with pytest.warns(UserWarning) as caught:  # noqa: PT030
         assert fnrnn.list_layers(file) == []
     assert "unrolled into MatMul nodes" in str(caught[-1].message)
+
+
+def test_one_unrolled_step_is_named():
+    steps = ["a = MatMul(X, W)", "b = MatMul(H, R)", "c = Add(a, b)", "Y = Tanh(c)"]
+    weights = {"W": np.ones((11, 13), "f"), "R": np.ones((13, 13), "f")}
+    model = model_of(list(map(onnx.parser.parse_node, steps)), weights)
+    with pytest.raises(
+        CheckpointError, match=r"ONNX model.*one step of a cell.*Load the state dict"
+    ):
+        fnrnn.load(io.BytesIO(model.SerializeToString()))

@@ -41,7 +41,7 @@ def with_metadata(version="1", **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": "3"}, "format version 3, but .* up to version 2. Upgrade"),
+        ({"version": "4"}, "format version 4, but .* up to version 3. Upgrade"),
         ({"kind": "GRU"}, "says kind='GRU', but its weights 'LSTM'"),
         ({"num_layers": 3}, "says num_layers=3, but its weights 2"),
         ({"dropout": 7}, "wrong setting: dropout"),

@@ -29,7 +29,7 @@ def test_index_and_folder_load_whole(encoding, tmp_path):
     (tmp_path / INDEX).write_text((tmp_path / INDEX).read_text(), encoding)
     for path in (tmp_path, tmp_path / INDEX):
         assert_same_tensors(fnrnn.read_tensors(path), state)
-        assert_same_layer(fnrnn.load(path, "rnn"), make("lstm"))
+        assert_same_layer(fnrnn.load(path, "rnn", batch_first=False), make("lstm"))
 
 
 @pytest.mark.parametrize("cut", [16, 23], ids=["between layers", "before a bias"])
@@ -40,8 +40,11 @@ def test_lone_shard_gives_only_what_it_has_whole(cut, tmp_path):
         with pytest.raises(CheckpointError, match=f"in another shard, so load '{INDEX}'"):
             fnrnn.load(tmp_path / name, "rnn")
     (tmp_path / INDEX).unlink()
-    with pytest.warns(UserWarning, match="one shard of several, and has no index"):
-        fnrnn.load(tmp_path / NAMES[0], "cell")
+    with (tmp_path / NAMES[0]).open("rb") as file:
+        for source in tmp_path / NAMES[0], file:
+            with pytest.raises(CheckpointError, match=r"one shard of several.*put all the shards"):
+                fnrnn.load(source, "rnn", batch_first=False, strict=False)
+    assert "cell.weight_ih" in fnrnn.read_tensors(tmp_path / NAMES[0])
     with pytest.raises(CheckpointError, match="several checkpoints"):
         fnrnn.load(tmp_path)
 

@@ -79,7 +79,7 @@ def test_weights_from_a_gpu(options, write, monkeypatch):
     monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
     path = write(module.state_dict(), **options)
     assert b"cuda:3" in path.read_bytes()
-    assert_same_layer(fnrnn.load(path), module)
+    assert_same_layer(fnrnn.load(path, batch_first=False), module)
 
 
 @both_containers
@@ -203,7 +203,9 @@ def test_frozen_torchscript_says_so(write):
 def test_plain_pickle_of_arrays(protocol, write):
     module = make("lstm")
     arrays = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
-    assert_same_layer(fnrnn.load(write(pickle.dumps({"rnn": arrays}, protocol))), module)
+    assert_same_layer(
+        fnrnn.load(write(pickle.dumps({"rnn": arrays}, protocol)), batch_first=False), module
+    )
     with pytest.warns(UserWarning, match=r"'a' was pickled without torch\.save"):
         assert fnrnn.read_tensors(write(pickle.dumps({"a": torch.ones(2)}, protocol))) == {}
 

@@ -26,15 +26,23 @@ Place = tuple[str, ...]
 
 
 class Hdf5:
-    """An open file. `tensors` has each dataset under the names of the groups that lead to it."""
+    """An open file, or the shards of one.
 
-    def __init__(self, data: mmap.mmap | memoryview) -> None:
-        self._h5py, self._size = require("h5py", "Reading a Keras file"), len(data)
+    `tensors` has each dataset under the names of the groups that lead to it.
+    """
+
+    def __init__(self, *shards: mmap.mmap | memoryview) -> None:
+        self._h5py, self._size = require("h5py", "Reading a Keras file"), sum(map(len, shards))
         self._groups: dict[Place, Any] = {}
         self._seen: set[Any] = set()
         self._links = 0
-        with parsing("the HDF5 file"):
-            self.tensors = dict(self._walk(self._h5py.File(Seekable(data), "r"), ()))
+        self.tensors: dict[Place, Stored | Refused] = {}
+        for data in shards:
+            with parsing("the HDF5 file"):
+                self.tensors.update(self._walk(self._h5py.File(Seekable(data), "r"), ()))
+
+    def has_group(self, place: Place) -> bool:
+        return place in self._groups
 
     def text(self, place: Place, attribute: str) -> str | None:
         """An attribute of a group, if both are there."""
@@ -44,7 +52,7 @@ class Hdf5:
 
     def _walk(self, group: Any, place: Place) -> Iterator[tuple[Place, Stored | Refused]]:
         check_limit(len(place), MAX_DEPTH, "levels of nesting")
-        self._groups[place] = group
+        self._groups.setdefault(place, group)
         self._seen.add(group.id)
         for name in group:
             self._links += 1
@@ -67,7 +75,8 @@ class Hdf5:
         if any(storage.get_filter(i)[0] not in _FILTERS for i in range(storage.get_nfilters())):
             return Refused("is compressed by a method other than gzip or LZF")
         dtype = dataset.dtype.newbyteorder("=")
-        if dtype.str == "|V2" and dataset.attrs.get("dtype") == "bfloat16":  # as Keras writes it
+        # HDF5 has no bfloat16, so Keras writes two opaque bytes. A `.h5` file does not name them.
+        if dtype == np.dtype("V2") and dataset.attrs.get("dtype", "bfloat16") == "bfloat16":
             dtype = DTYPES["bfloat16"]
         if dtype.name not in DTYPES or dataset.shape is None:
             return Refused(f"has dtype {dtype}, which is not a type of number")

@@ -1,21 +1,13 @@
-"""Turns the weights and the configuration of one of Keras's recurrent layers into a layer."""
+"""Reads the weights and the settings of one of Keras's cells, as PyTorch would have them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnrnn._checkpoint import variants
-from fnrnn._checkpoint.contents import (
-    LayerInfo,
-    Refused,
-    Stored,
-    StoredLayer,
-    Tensors,
-    Unreadable,
-    weight_shapes,
-)
+from fnrnn import _checks
+from fnrnn._checkpoint.contents import Refused, Stored, Tensors, Unreadable
 from fnrnn._nnx.variant import Activation, Equations
 
 _KINDS = {
@@ -52,72 +44,38 @@ class Version(NamedTuple):
             "activation": "tanh",
             "recurrent_activation": "hard_sigmoid" if number < (2, 3) else "sigmoid",
             "reset_after": number >= (2, 4),
+            "go_backwards": False,
+            "merge_mode": "concat",
         }
 
     def activation(self, name: Any) -> Activation:
         if name == "hard_sigmoid" and self.number:
             return Activation("hardsigmoid", 0.2 if self.number < (3, 0) else 1 / 6, 0.5)
         if name == "hard_sigmoid":
-            raise Unreadable("the slope of hard_sigmoid depends on a Keras version that it lacks")
+            raise Unreadable(
+                "the slope of hard_sigmoid depends on the Keras that wrote the file. Give "
+                "keras_version='2.15' or keras_version='3.0', for example"
+            )
         if not isinstance(name := name or "linear", str) or name not in _ACTIVATIONS:
             name = name.get("class_name") if isinstance(name, dict) else name
             raise Unreadable(f"it has the activation {name!r}, which fnrnn does not know")
         return _ACTIVATIONS[name]
 
 
-def is_recurrent(layer: Mapping[str, Any]) -> bool:
-    """Whether a configuration may belong to a cell's weights, under any class."""
-    keys = {"cell", "go_backwards", "recurrent_initializer"}
-    return layer["class_name"] == "Bidirectional" or not keys.isdisjoint(layer.get("config", {}))
+class Cell:
+    """One cell. The shape of its bias tells what kind of GRU it is, and whether cuDNN's.
 
+    Its `config` is empty if the file has none. The `given` settings win over that.
+    """
 
-def to_layer(name: str, cells: Sequence[Tensors], layer: Any, version: Version) -> StoredLayer:
-    """`cells` has the weights of each direction. `layer` is None if the file does not say."""
-    try:
-        configs = [{}] * len(cells) if layer is None else _directions(layer)
-        if len(configs) != len(cells):
-            raise Unreadable(f"it has {len(configs)} directions, but weights for {len(cells)}")
-        own = [_Cell(*pair, version) for pair in zip(cells, configs, strict=True)]
-        if len({(cell.kind, cell.sizes, cell.has_bias) for cell in own}) > 1:
-            raise Unreadable("its directions differ in kind or size")
-        equations = [cell.equations() for cell in own]
-    except Unreadable as error:
-        return StoredLayer(name, problem=str(error))
-    first, reverse = own[0], bool(configs[0].get("go_backwards"))
-    info = LayerInfo(name, first.kind, *first.sizes, 1, len(own) > 1, 0, first.has_bias)
-    weights = zip(weight_shapes(info), (w for cell in own for w in cell.weights()), strict=True)
-    notes = []
-    if layer is None:
-        notes.append(
-            f"has no configuration here, so Keras's defaults are assumed: {first.assumed()}."
-        )
-    elif (merge := layer["config"].get("merge_mode", "concat")) != "concat":
-        notes.append(f"has merge_mode={merge!r} in Keras. Here its directions stay side by side.")
-    if reverse:
-        notes.append("has go_backwards=True. Its output is in the input's order, not reversed.")
-    settings = {"batch_first": not configs[0].get("time_major")}
-    stored = StoredLayer(name, info, dict(weights), settings, notes=tuple(notes))
-    return variants.computing(stored, equations, reverse)
-
-
-def _directions(layer: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The settings of each direction, with its cell's and that cell's class."""
-    config = layer["config"]
-    if layer["class_name"] != "Bidirectional":
-        cell = config.get("cell") if layer["class_name"] == "RNN" else layer
-        return [config | cell["config"] | {"class_name": cell["class_name"]}]
-    (forward,) = _directions(config["layer"])
-    (backward,) = _directions(config.get("backward_layer") or config["layer"])
-    if forward.get("go_backwards"):
-        raise Unreadable("the first of its two directions goes backwards")
-    return [forward, backward]
-
-
-class _Cell:
-    """One direction. The shape of its bias tells what kind of GRU it is, and whether cuDNN's."""
-
-    def __init__(self, tensors: Tensors, config: Mapping[str, Any], version: Version) -> None:
-        self._version, self._settings = version, version.defaults() | dict(config)
+    def __init__(
+        self,
+        tensors: Tensors,
+        config: Mapping[str, Any],
+        version: Version,
+        given: Mapping[str, Any],
+    ) -> None:
+        self._version, self.settings = version, version.defaults() | dict(config)
         if config and config["class_name"] not in _KINDS:
             raise Unreadable(f"it is a {config['class_name']!r}, which fnrnn does not know")
         self._stored: dict[str, Stored] = {}
@@ -143,25 +101,20 @@ class _Cell:
         if not (is_double or bias in (None, (columns,))):
             raise misfit
         if self.has_bias:
-            self._settings["reset_after"] = is_double
+            self.settings["reset_after"] = is_double
         if self._is_cudnn and not config.get("recurrent_activation"):
-            self._settings["recurrent_activation"] = "sigmoid"
+            self.settings["recurrent_activation"] = "sigmoid"
+        self.settings |= given
 
     def equations(self) -> Equations:
-        main = self._version.activation(self._settings["activation"])
+        main = self._version.activation(self.settings["activation"])
         if self.kind == "RNN":
             return Equations("RNN", (main,))
-        gates = self._version.activation(self._settings["recurrent_activation"])
+        gates = self._version.activation(self.settings["recurrent_activation"])
         if self.kind == "LSTM":
             return Equations("LSTM", (gates, main, main))
-        return Equations("GRU", (gates, main), resets_first=not self._settings["reset_after"])
-
-    def assumed(self) -> str:
-        keys = ["activation", *["recurrent_activation"] * (self.kind != "RNN")]
-        keys += ["reset_after"] * (self.kind == "GRU" and not self.has_bias)
-        return ", ".join(
-            [*(f"{key}={self._settings[key]!r}" for key in keys), "go_backwards=False"]
-        )
+        resets_after = _checks.flag("reset_after", self.settings["reset_after"])
+        return Equations("GRU", (gates, main), resets_first=not resets_after)
 
     def weights(self) -> list[Stored]:
         """In PyTorch's order."""

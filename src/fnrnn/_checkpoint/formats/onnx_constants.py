@@ -15,6 +15,12 @@ from fnrnn._checkpoint.formats.onnx_tensors import NotConstant
 from fnrnn._checkpoint.limits import MAX_DEPTH, check_claim, check_limit
 
 _MAX_INDICES = 4096  # a larger array is a weight, which no shape depends on
+_HIGHEST_RANK = 8
+# Operators whose result holds values of their first input and no others.
+MOVES = (
+    *("Identity", "Cast", "Expand", "Tile", "Slice", "Split", "Gather"),
+    *("Squeeze", "Unsqueeze", "Reshape", "Transpose"),
+)
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -23,6 +29,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Pow": np.power,
     "Neg": np.negative,
     "Sqrt": np.sqrt,
+    "Tanh": np.tanh,
 }
 
 
@@ -30,10 +37,12 @@ class Constants:
     """The values in a graph that its file fixes.
 
     With `shapes_only`, every large result is a stand-in of the right shape and dtype, so that
-    layers can be listed without reading their weights.
+    layers can be listed without reading their weights. With an `unknown_size`, every axis of a
+    value that the file does not fix is taken to be that long.
     """
 
-    def __init__(self, graph: Graph, shapes_only: bool) -> None:
+    def __init__(self, graph: Graph, shapes_only: bool, unknown_size: int | None = None) -> None:
+        self._unknown_size = unknown_size
         self._graph = graph
         self._file = graph.file
         self._shapes_only = shapes_only
@@ -53,7 +62,7 @@ class Constants:
         if (scope, name) not in self._values and isinstance(source, self._file.onnx.TensorProto):
             self._values[scope, name] = self._file.view(source)
         if (scope, name) not in self._values:
-            inputs = [self.get(i, scope, depth + 1) if i else None for i in source.input]
+            inputs = [self._input(source, i, scope, depth + 1) for i in range(len(source.input))]
             with np.errstate(all="ignore"):
                 outputs = self._run(source, inputs, scope)
             outputs = outputs if isinstance(outputs, list) else [outputs]
@@ -70,6 +79,16 @@ class Constants:
         """The number that a ConstantOfShape node repeats."""
         value = self._graph.settings(node, scope).get("value")
         return np.zeros((), np.float32) if value is None else self._file.view(value).reshape(())
+
+    def _input(self, node: Any, position: int, scope: Scope, depth: int) -> np.ndarray | None:
+        try:
+            return self.get(node.input[position], scope, depth) if node.input[position] else None
+        except NotConstant:
+            if self._unknown_size and node.op_type == "Shape":
+                return _stand_in((self._unknown_size,) * _HIGHEST_RANK, np.dtype(bool))
+            if self._unknown_size and (node.op_type, position) == ("Expand", 1):
+                return np.ones(1, np.int64)
+            raise
 
     def _run(self, node: Any, inputs: list[Any], scope: Scope) -> Any:
         settings = self._graph.settings(node, scope)
@@ -115,6 +134,16 @@ class Constants:
                 return list(np.split(x, np.cumsum(sizes[: parts - 1], dtype=int), axis))
             case "Expand":
                 return np.broadcast_to(x, np.broadcast_shapes(x.shape, argument(1, "shape")))
+            case "Tile":
+                repeats = argument(1, "repeats")
+                shape = [size * count for size, count in zip(x.shape, repeats, strict=True)]
+                return self._compute(shape, x.dtype, lambda: np.tile(x, repeats))
+            case "Equal":
+                shape = np.broadcast_shapes(x.shape, inputs[1].shape)
+                return self._compute(shape, np.dtype(bool), lambda: x == inputs[1])
+            case "Where":
+                shape = np.broadcast_shapes(*(part.shape for part in inputs))
+                return self._compute(shape, inputs[1].dtype, lambda: np.where(*inputs))
             case "ConstantOfShape":
                 return np.broadcast_to(self.fill(node, scope), argument(0, "shape"))
             case "Reshape":
@@ -155,7 +184,7 @@ class Constants:
                 return norm if settings.get("keepdims", 1) else norm.squeeze(tuple(axes))
             case _ if op in _ELEMENTWISE:
                 shape = np.broadcast_shapes(*(part.shape for part in inputs))
-                operands = inputs[: 1 if op in ("Neg", "Sqrt") else 2]
+                operands = inputs[: 1 if op in ("Neg", "Sqrt", "Tanh") else 2]
                 return self._compute(shape, x.dtype, lambda: _ELEMENTWISE[op](*operands))
         raise NotConstant(f"the operator {op!r}, which fnrnn does not evaluate")
 

@@ -61,6 +61,10 @@ class Graph:
         value_of = self.file.onnx.helper.get_attribute_value
         return {name: value_of(attribute) for name, attribute in scope.attributes(node).items()}
 
+    def count_revisits(self, count: int) -> None:
+        self._revisits += count
+        check_limit(self._revisits, MAX_REVISITS, "repeated references")
+
     def _walk_graph(self, graph: Any, outer: Scope, depth: int, called: bool) -> Iterator[Any]:
         scope = Scope(outer, {value.name: None for value in graph.input}, outer.bound_attributes)
         scope.sources.update((tensor.name, tensor) for tensor in graph.initializer)
@@ -69,8 +73,7 @@ class Graph:
 
     def _walk_nodes(self, nodes: Any, scope: Scope, depth: int, called: bool) -> Iterator[Any]:
         check_limit(depth, MAX_DEPTH, "levels of nesting")
-        self._revisits += called * (len(nodes) + len(scope.sources) + 10)
-        check_limit(self._revisits, MAX_REVISITS, "repeated references")
+        self.count_revisits(called * (len(nodes) + len(scope.sources) + 10))
         for node in nodes:
             attributes = scope.attributes(node)
             self._revisits += called * (len(attributes) + len(node.output))

@@ -9,15 +9,19 @@ import numpy as np
 from fnrnn._checkpoint import variants
 from fnrnn._checkpoint.contents import (
     LayerInfo,
+    Order,
     Stored,
     StoredLayer,
     Unreadable,
     parsing,
     weight_shapes,
 )
-from fnrnn._checkpoint.formats.onnx_constants import Constants
-from fnrnn._checkpoint.formats.onnx_graph import Scope, operator
+from fnrnn._checkpoint.formats.onnx_constants import MOVES, Constants
+from fnrnn._checkpoint.formats.onnx_flow import follows_a_swap
+from fnrnn._checkpoint.formats.onnx_graph import Graph, Scope, operator
+from fnrnn._checkpoint.formats.onnx_states import constant_state
 from fnrnn._checkpoint.formats.onnx_tensors import NotConstant
+from fnrnn._nnx import default_state
 from fnrnn._nnx.variant import USUAL, Activation, Equations
 
 # For each of ONNX's gates (z, r, h and i, o, f, c), its place in PyTorch's order.
@@ -29,11 +33,6 @@ _QUANTISED = "com.microsoft.DynamicQuantizeLSTM"
 # Positions among a node's inputs. A quantised weight's zero point follows its scale.
 _W, _R, _B, LENGTHS, _H, _C, _P = range(1, 8)
 _SCALES = {_W: 8, _R: 10}
-_OF_THE_CALL = {
-    _H: ("initial_h", "hx"),
-    _C: ("initial_c", "hx"),
-    LENGTHS: ("sequence_lens", "lengths"),
-}
 # The defaults of an activation's alpha and beta. None is where runtimes and the standard disagree.
 _PARAMETERS: dict[str, tuple[float | None, ...]] = {
     **dict.fromkeys(("relu", "tanh", "sigmoid", "softsign", "softplus"), ()),
@@ -44,11 +43,6 @@ _PARAMETERS: dict[str, tuple[float | None, ...]] = {
     "affine": (None, None),
     "scaledtanh": (None, None),
 }
-# Operators whose result holds values of their first input and no others.
-_MOVES = (
-    *("Identity", "Cast", "Expand", "Tile", "Slice", "Split", "Gather"),
-    *("Squeeze", "Unsqueeze", "Reshape", "Transpose"),
-)
 
 
 @dataclass(frozen=True)
@@ -56,6 +50,7 @@ class Node:
     """A recurrent node."""
 
     name: str
+    graph: Graph
     proto: Any
     scope: Scope
     attributes: dict[str, Any]
@@ -126,10 +121,32 @@ class Node:
             )
             for activations in self._activations(count)
         ]
-        is_ours = self.proto.doc_string == BATCH_FIRST_NOTE
-        settings = {"batch_first": is_ours or bool(self.attributes.get("layout"))}
-        layer = StoredLayer(self.name, info, named, settings, notes=tuple(self._notes()))
-        return variants.computing(layer, equations, direction == "reverse")
+        settings = {}
+        if self.proto.doc_string == BATCH_FIRST_NOTE or self.attributes.get("layout"):
+            settings["batch_first"] = True
+        elif not follows_a_swap(self.graph, self.input(0), self.scope):
+            settings["batch_first"] = False
+        surplus = None
+        try:
+            named |= self._default_state(info)
+        except NotConstant as error:
+            surplus = f"has a constant initial state that depends on {error}"
+        notes = tuple(self._notes())
+        layer = StoredLayer(self.name, info, named, settings, surplus=surplus, notes=notes)
+        return variants.computing(layer, equations, Order(reverse=direction == "reverse"))
+
+    def _default_state(self, info: LayerInfo) -> dict[str, Stored]:
+        """Its parts by name, or nothing if it is zeros."""
+        shape = (1 + info.bidirectional, info.hidden_size, bool(self.attributes.get("layout")))
+        parts = [
+            constant_state(self.graph, self.input(position), self.scope, *shape)
+            for position in ((_H, _C) if info.kind == "LSTM" else (_H,))
+        ]
+        if not (given := [part for part in parts if part is not None and part.any()]):
+            return {}
+        zeros = np.zeros_like(max(given, key=np.size))
+        arrays = [zeros if part is None else zeros + part for part in parts]
+        return dict(zip(default_state.NAMES, map(Stored.of, arrays), strict=False))
 
     def _activations(self, directions: int) -> list[tuple[Activation, ...]]:
         usual = USUAL[self._kind]
@@ -152,30 +169,22 @@ class Node:
         return [tuple(found[d * len(usual) : (d + 1) * len(usual)]) for d in range(directions)]
 
     def _notes(self) -> Iterator[str]:
-        makers = (self.scope.follow(self.input(i), _MOVES)[2] for i in (_W, _R))
+        makers = (self.scope.follow(self.input(i), MOVES)[2] for i in (_W, _R))
         if self._is_quantised or "DequantizeLinear" in (getattr(m, "op_type", "") for m in makers):
             yield (
                 "has quantised weights, which are loaded as floats. ONNX Runtime may also round "
                 "the input and the state, so its results can differ by a few per cent."
             )
-        for position, (label, keyword) in _OF_THE_CALL.items():
-            name, scope, source = self.scope.follow(self.input(position), _MOVES)
-            maker = getattr(source, "op_type", "Constant")
+        name, scope, _ = self.scope.follow(self.input(LENGTHS), MOVES)
+        if name:
             try:
-                is_filled = maker == "ConstantOfShape"
-                values = (
-                    self.values.fill(source, scope) if is_filled else self.values.get(name, scope)
-                )
-            except NotConstant:
-                continue
-            if name and values.any():
-                way = f"It is the graph's {name!r}, which begins with {values.flat[0]:g}"
-                if maker == "Constant":
-                    way = f"It comes from fnrnn.read_tensors(path)[{name!r}]"
-                yield (
-                    f"has a constant {label}, which a layer does not keep. {way}. Pass it as "
-                    f"{keyword}, in the shape that the call takes."
-                )
+                self.values.get(name, scope)
+            except NotConstant:  # It is an input, or follows from the size of one.
+                return
+            yield (
+                f"has a constant sequence_lens, fnrnn.read_tensors(path)[{name!r}]. Pass that to "
+                "each call as lengths=."
+            )
 
     def _weight(
         self, direction: int, position: int, part: int, parts: int, order: tuple[int, ...]

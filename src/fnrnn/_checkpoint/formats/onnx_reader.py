@@ -1,9 +1,9 @@
 """Finds the tensors and the recurrent layers of an ONNX model."""
 
 import mmap
+import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fnrnn._checkpoint.contents import (
+    FLOATS,
     Contents,
     Refused,
     Stored,
@@ -25,8 +26,10 @@ from fnrnn._checkpoint.formats.onnx_graph import Graph
 from fnrnn._checkpoint.formats.onnx_nodes import GATE_ORDER, LENGTHS, Node
 from fnrnn._checkpoint.formats.onnx_tensors import NotConstant, OnnxFile
 from fnrnn._checkpoint.limits import MAX_TENSORS, check_claim, check_limit
+from fnrnn._checkpoint.stacking import stacked
 
 _RECURRENT_OPS = ("DynamicQuantizeLSTM", "AttnLSTM", *GATE_ORDER)
+_UNNAMED = re.compile(r"val_\d+")  # As PyTorch's dynamo exporter calls a constant.
 
 
 def matches(head: bytes) -> bool:
@@ -48,10 +51,11 @@ def read(data: mmap.mmap, folder: Path | None) -> Contents:
                 entry = Refused(f"depends on {error}")
             tensors[unique(name, tensors)] = entry
         nodes, loops = _recurrent_nodes(graph), tuple(_loops(graph))
+        constants = _graph_constants(graph, tensors)
         unrolled = None if loops else _unrolled(graph)
     check_claim(sum(t.nbytes for t in tensors.values() if isinstance(t, Stored)), file.size)
     if not nodes:  # A cell is exported as plain products, whose weights keep PyTorch's names.
-        return Contents(tensors, remarks=loops, if_empty=unrolled)
+        return Contents(tensors, remarks=loops, if_empty=unrolled, constants=constants)
     layers = cache(lambda: [node.to_layer() for node in nodes])
     return Contents(
         tensors, layers=layers, stack=lambda: _stack(graph, nodes, layers()), remarks=loops
@@ -64,7 +68,9 @@ def _recurrent_nodes(graph: Graph) -> list[Node]:
     for node, scope in graph.nodes:
         if node.op_type in _RECURRENT_OPS:
             name = unique(node.name or f"{node.op_type}_{len(nodes)}", nodes)
-            nodes[name] = Node(name, node, scope, graph.settings(node, scope), shapes, values)
+            nodes[name] = Node(
+                name, graph, node, scope, graph.settings(node, scope), shapes, values
+            )
     return list(nodes.values())
 
 
@@ -87,37 +93,44 @@ def _loops(graph: Graph) -> Iterator[str]:
 
 
 def _unrolled(graph: Graph) -> str | None:
-    """A weight in the products of several steps."""
+    """A remark on products that may be the steps of a layer, or one step."""
     uses = Counter(name for node, _ in graph.nodes if _is_product(node) for name in node.input[1:2])
-    if max(uses.values(), default=0) < 2:
-        return None
-    return (
-        "It multiplies by one matrix many times, so it may hold a recurrent layer that is unrolled "
-        "into MatMul nodes, as PyTorch's dynamo exporter writes a plain RNN. fnrnn does not read "
-        "those. Load the state dict instead, or export with dynamo=False."
-    )
+    if max(uses.values(), default=0) > 1:
+        return (
+            "It multiplies by one matrix many times, so it may hold a recurrent layer that is "
+            "unrolled into MatMul nodes, as PyTorch's dynamo exporter writes a plain RNN. fnrnn "
+            "does not read those. Load the state dict instead, or export with dynamo=False."
+        )
+    if uses and any(node.op_type in ("Tanh", "Sigmoid", "Relu") for node, _ in graph.nodes):
+        return (
+            "It is an ONNX model with no RNN, GRU or LSTM node. It may hold one step of a cell "
+            "that is unrolled into MatMul nodes, which fnrnn reads only if the weights keep "
+            "PyTorch's names. Load the state dict or the Keras file instead."
+        )
+    return None
+
+
+def _graph_constants(graph: Graph, tensors: Tensors) -> set[str]:
+    """The shapes, indices and numbers of a graph's code."""
+    names = {node.output[0] for node, _ in graph.nodes if node.op_type == "Constant"}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Stored) and (tensor.dtype not in FLOATS or _UNNAMED.fullmatch(name)):
+            names.add(name)
+    return names
 
 
 def _stack(graph: Graph, nodes: list[Node], layers: list[StoredLayer]) -> StoredLayer | None:
     """All nodes as one layer, if they are alike and each takes just the output of the last."""
-    first = layers[0].info
-    if first is None or any(layer.problem or layer.equations for layer in layers):
+    stack = stacked("", layers)
+    if stack is None or stack.info is None:
         return None
-    directions = 1 + first.bidirectional
-    for (below, _), (above, layer) in pairwise(zip(nodes, layers, strict=True)):
-        expected = replace(first, name=layer.name, input_size=directions * first.hidden_size)
-        is_alike = (layer.info, layer.settings) == (expected, layers[0].settings)
+    for below, above in pairwise(nodes):
         with parsing(f"the node {above.name!r}"):
-            if not (is_alike and _feeds(graph, below, above, directions, first.hidden_size)):
+            if not _feeds(
+                graph, below, above, 1 + stack.info.bidirectional, stack.info.hidden_size
+            ):
                 return None
-    weights = {
-        key.replace("_l0", f"_l{index}"): weight
-        for index, layer in enumerate(layers)
-        for key, weight in layer.weights.items()
-    }
-    notes = tuple(dict.fromkeys(note for layer in layers for note in layer.notes))
-    info = replace(first, name="", num_layers=len(layers))
-    return StoredLayer("", info, weights, layers[0].settings, notes=notes)
+    return stack
 
 
 def _feeds(graph: Graph, below: Node, above: Node, directions: int, hidden_size: int) -> bool:

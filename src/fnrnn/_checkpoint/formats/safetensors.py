@@ -14,14 +14,9 @@ import numpy as np
 
 from fnrnn._checkpoint.contents import DTYPES, Contents, Refused, Stored, Tensors, as_sizes, parsing
 from fnrnn._checkpoint.formats.archive import section
+from fnrnn._checkpoint.formats.metadata import decode
 from fnrnn._checkpoint.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from fnrnn._errors import CheckpointError
-
-# Version 1 is one layer, and its config is that layer's. Version 2 is a model, and its config has
-# that of each recurrent layer under its prefix.
-FORMAT_VERSION = 2
-_VERSION_KEY = "fnrnn.format_version"
-_CONFIG_KEY = "fnrnn.config"
 
 _DTYPE_NAMES = {
     "BOOL": "bool",
@@ -48,7 +43,7 @@ def read(data: mmap.mmap) -> Contents:
     with parsing("the safetensors header"):
         header = json.loads(bytes(section(data, 8, size, "the header")))
         metadata = dict(header.pop("__metadata__", None) or {})
-        records = _read_config(metadata)
+        records = decode(metadata)
         check_limit(len(header), MAX_TENSORS, "tensors")
         tensors: Tensors = {}
         end = 0
@@ -62,21 +57,12 @@ def read(data: mmap.mmap) -> Contents:
     return Contents(tensors, records).with_ties(metadata)
 
 
-def write(file: IO[bytes], weights: Mapping[str, np.ndarray], config: Mapping[str, Any]) -> None:
-    """Write one layer. `config` is its kind and constructor arguments."""
-    _write(file, weights, 1, config)
-
-
-def write_model(file: IO[bytes], weights: Mapping[str, np.ndarray], records: Any) -> None:
-    """Write a state dict. `records` has the config of each recurrent layer."""
+def write(file: IO[bytes], weights: Mapping[str, np.ndarray], strings: Mapping[str, str]) -> None:
+    """Write a state dict, with `strings` in its metadata."""
     # The widest types first, so that every tensor is aligned.
-    _write(file, dict(sorted(weights.items(), key=lambda item: -item[1].itemsize)), 2, records)
-
-
-def _write(file: IO[bytes], weights: Mapping[str, np.ndarray], version: int, config: Any) -> None:
+    weights = dict(sorted(weights.items(), key=lambda item: -item[1].itemsize))
     codes = {name: code for code, name in _DTYPE_NAMES.items()}
-    metadata = {"format": "pt", _VERSION_KEY: str(version), _CONFIG_KEY: json.dumps(config)}
-    header: dict[str, Any] = {"__metadata__": metadata}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **strings}}
     start = 0
     for name, array in weights.items():
         if array.dtype.name not in codes:
@@ -105,16 +91,3 @@ def _tensor(name: str, entry: Mapping[str, Any], view: memoryview) -> Stored | R
             f"but {len(view):,} bytes."
         )
     return Stored.of(np.ndarray(shape, dtype, view))
-
-
-def _read_config(metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    if _VERSION_KEY not in metadata and _CONFIG_KEY not in metadata:
-        return {}
-    version = int(metadata[_VERSION_KEY])
-    if version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"the file has format version {version}, but this fnrnn reads up to version "
-            f"{FORMAT_VERSION}. Upgrade with `pip install --upgrade fnrnn`."
-        )
-    config = dict(json.loads(metadata[_CONFIG_KEY]))
-    return {name: dict(own) for name, own in config.items()} if version > 1 else {"": config}

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fnrnn._checkpoint.contents import Contents, Refused, Stored, Tensors, parsing
+from fnrnn._checkpoint.contents import Contents, Record, Refused, Stored, Tensors, parsing
+from fnrnn._checkpoint.formats import metadata
 from fnrnn._checkpoint.formats.inert_pickle import PERSISTENT, Pickle, Placeholder, as_dict
 from fnrnn._checkpoint.formats.torch_tensors import TensorBuilder
 from fnrnn._checkpoint.formats.torchscript import ScriptClasses
@@ -21,6 +22,7 @@ _Children = Iterable[tuple[Any, Any]]
 _DICTIONARIES = ("dict", "collections.OrderedDict", "collections.defaultdict")
 _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
 _RECORDED = ("batch_first", "dropout", "nonlinearity", "num_layers", "bidirectional", "hidden_size")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # Where dynamically quantised layers and cells keep their weights.
 _QUANTISED = ("_all_weight_values", "_packed_weight_ih", "_packed_weight_hh")
 
@@ -39,7 +41,7 @@ def flatten(pickle: Pickle, builder: TensorBuilder, scripts: ScriptClasses | Non
 class _Walk:
     def __init__(self, builder: TensorBuilder, scripts: ScriptClasses | None, size: int) -> None:
         self.tensors: Tensors = {}
-        self.records: dict[str, dict[str, Any]] = {}
+        self.records: dict[str, Record] = {}
         self._builder = builder
         self._scripts = scripts
         self._revisits = -size  # a pickle has no more values than instructions
@@ -76,6 +78,8 @@ class _Walk:
         if value.name == PERSISTENT:
             return (), True
         if value.name in _DICTIONARIES:
+            strings = self._read(self._read(self._read(value.state).get("_metadata")).get(""))
+            self.records |= metadata.decode(strings, _join(path)) if strings else {}
             return value.entries(), True
         if value.name == _COMPILED and value.args:
             return [("_orig_mod", value.args[0])], True
@@ -83,14 +87,14 @@ class _Walk:
         states = value.state if isinstance(value.state, tuple) else (value.state,)
         attributes = {key: item for state in states for key, item in self._read(state).items()}
         if self._scripts and (script := self._scripts.find(value.name)):
-            self._record(path, script.constants)
+            self._record(path, value.name, script.constants, script.state)
             return [
                 (key, item)
                 for key, item in attributes.items()
                 if key in script.state or key in _QUANTISED or _is_scripted(item)
             ], True
         if "_parameters" in attributes and "_modules" in attributes:
-            self._record(path, attributes)
+            self._record(path, value.name, attributes, self._read(attributes["_parameters"]))
             return self._module_children(attributes), True
         positional = [*(value.args or ()), *value.items, *(() if attributes else states)]
         return [*value.entries(), *attributes.items(), *enumerate(positional)], False
@@ -106,12 +110,19 @@ class _Walk:
             yield from ((key, item) for key, item in members.items() if key not in skipped)
         yield from ((key, None) for key in _QUANTISED if key in attributes)
 
-    def _record(self, path: _Path, attributes: Mapping[str, Any]) -> None:
+    def _record(
+        self, path: _Path, cls: str, attributes: Mapping[str, Any], parameters: Iterable[str]
+    ) -> None:
         record = {key: attributes[key] for key in _RECORDED if key in attributes}
         mode = attributes.get("mode")
         if isinstance(mode, str) and mode in ("RNN_TANH", "RNN_RELU"):
             record["nonlinearity"] = mode[4:].lower()
         record = {key: item for key, item in record.items() if isinstance(item, str | int | float)}
+        if any("_hh" in name for name in parameters):
+            if not cls.startswith(("torch.nn.", "__torch__.torch.nn.")):
+                record["class"] = cls.removeprefix("__torch__.")[:MAX_NAME_LENGTH]
+            if any(_has_hooks(attributes.get(name)) for name in _HOOKS):
+                record["hooks"] = True
         if record:
             self.records[_join(path)] = record
             check_limit(len(self.records), MAX_TENSORS, "modules")
@@ -131,6 +142,12 @@ class _Walk:
     def _count(self, values: int) -> None:
         self._revisits += values
         check_limit(self._revisits, MAX_REVISITS, "repeated references")
+
+
+def _has_hooks(hooks: Any) -> bool:
+    """Other than those that compute a wrapped weight."""
+    entries = hooks.entries() if isinstance(hooks, Placeholder) else []
+    return not all(getattr(h, "name", "").startswith("torch.nn.utils.") for _, h in entries)
 
 
 def _is_scripted(value: Any) -> bool:

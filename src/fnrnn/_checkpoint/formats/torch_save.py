@@ -40,6 +40,14 @@ def read_pickle(data: mmap.mmap) -> Contents:
     return flatten(unpickle(data), TensorBuilder(storage, big_endian=False), None)
 
 
+def find_root(archive: Archive) -> str | None:
+    """The folder that holds `data.pkl`, if the zip comes from PyTorch."""
+    for name in archive.members:
+        if name.count("/") <= 1 and f"/{name}".endswith("/data.pkl"):
+            return name.removesuffix("data.pkl")
+    return None
+
+
 def read_zip(archive: Archive, root: str) -> Contents:
     """Index a zip whose folder `root` holds `data.pkl` and a `data/KEY` for each storage."""
 

@@ -80,7 +80,7 @@ def index(model: nnx.Module) -> Index:
     found = Index({}, {})
     for name, node, owner, place in _Graph(model).visit((), "", model, (), frozenset()):
         if isinstance(node, nnx.Module):
-            found.modules[name] = node
+            found.modules.setdefault(name, node)  # A `Sequential` and its list share a name.
         for leaf in _leaves(name, node, owner, place):
             if found.leaves.setdefault(leaf.name, leaf) is not leaf:
                 raise ValueError(f"Two arrays of the model are both named {leaf.name!r}.")

@@ -121,6 +121,16 @@ def in_backward(torch_module: Any, wrong: dict[str, np.ndarray]) -> Iterator[str
         yield f"no gradient reaches {listed(cut)} in the port. Look for a stop_gradient."
 
 
+def other_gelu(form: str) -> str:
+    """The cause, where PyTorch computes this `form`."""
+    other = "none" if form == "tanh" else "tanh"
+    hint = " jax.nn.gelu and nnx.gelu default to tanh." if other == "tanh" else ""
+    return (
+        f"the other GELU: PyTorch computes the {_GELU_NAMES[form]} form, but the port the "
+        f"{_GELU_NAMES[other]} one. Use fnrnn.gelu(x, approximate={form!r}).{hint}"
+    )
+
+
 def _sizes(arrays: Sequence[np.ndarray] | None) -> list[int]:
     return [array.size for array in arrays or ()]
 
@@ -198,14 +208,7 @@ def _experiments(exact: Run, met: Sequence[Meeting]) -> Iterator[tuple[str, dict
     agreed = len(met[-2].exact.gelus) if len(met) > 1 else 0
     for start in dict.fromkeys((agreed, 0)):
         if start < len(target.gelus):
-            form = target.gelus[start]
-            other = "none" if form == "tanh" else "tanh"
-            cause = (
-                f"the other GELU: PyTorch computes the {_GELU_NAMES[form]} form, but the port the "
-                f"{_GELU_NAMES[other]} one. Use fnrnn.gelu(x, approximate={form!r})."
-            )
-            hint = " jax.nn.gelu and nnx.gelu default to tanh." * (other == "tanh")
-            yield cause + hint, {"swap_gelu_from": start}
+            yield other_gelu(target.gelus[start]), {"swap_gelu_from": start}
     end = next(index for index, call in enumerate(exact.calls) if call is target)
     lstms = {call.path: call for call in exact.calls[: end + 1] if isinstance(call.module, _LSTMS)}
     for call in list(lstms.values())[:-3:-1]:

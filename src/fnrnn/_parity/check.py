@@ -97,7 +97,8 @@ def check_parity(
             )
             original = module if against is None else torch_module  # with its own modes
             rates = both.exact.dropout_rates
-            return both.report([*training.in_modules(original, slots, pairing, rates)])
+            is_mixed = dtype.itemsize == 2 and np.dtype(np.float32) in theirs | ours
+            return both.report([*training.in_modules(original, slots, pairing, rates)], is_mixed)
 
 
 def _check_port(against: Any, kind: str | None, torch_module: Any) -> None:

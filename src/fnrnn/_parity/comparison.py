@@ -1,15 +1,21 @@
 """One comparison: the runs of both models, the rows, and on failure the diagnosis."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
+import jax
 import numpy as np
 import torch
 
 from fnrnn._checkpoint.layers import find_kind
 from fnrnn._checkpoint.slots import owner
-from fnrnn._parity import causes, locate, training
+from fnrnn._parity import causes, kinks, locate, parts, training
 from fnrnn._parity.flax_side import FlaxSide
+from fnrnn._parity.in_float32 import InFloat32
+from fnrnn._parity.outputs import Output
 from fnrnn._parity.report import Divergence, ParityReport, Row, listed
 from fnrnn._parity.rounding import Precision, Yardstick
 from fnrnn._parity.runs import Named, Run
@@ -23,7 +29,11 @@ _LAYER_OUTPUTS = {
     "output[1][1]": "c_n",
 }
 _CELL_OUTPUTS = {"output": "h_1", "output[0]": "h_1", "output[1]": "c_1"}
-_NUDGE_SEEDS = (1, 2)
+_NOT_TRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+_RANDOM = (
+    "PyTorch's model is random, even in eval mode: two runs on the same inputs differ. Turn its "
+    "noise off, or give both models the noise as an input."
+)
 
 
 class Comparison:
@@ -33,7 +43,7 @@ class Comparison:
         self, theirs: TorchSide, ours: FlaxSide, pairing: Pairing, dtype: np.dtype, recast: bool
     ) -> None:
         self.theirs, self.ours, self.pairing, self.dtype = theirs, ours, pairing, dtype
-        self.precision = Precision.of(dtype)
+        self.precision, self.recast = Precision.of(dtype), recast
         self.torch_dtype = getattr(torch, dtype.name) if recast else None
         self.exact = theirs.run(torch.float64, cotangents=_draw_cotangents)
         if not self.exact.outputs:
@@ -41,26 +51,55 @@ class Comparison:
         self.cotangents = _draw_cotangents(self.exact.outputs)
         self.own = self._run_rounded()
 
-    def report(self, settings: list[str]) -> ParityReport:
-        """Run the port, and judge it. `settings` are the warnings that need no run."""
-        weights, raised = self.pairing.differences(), []
+    def report(self, settings: list[str], is_mixed: bool) -> ParityReport:
+        """Run the port, and judge it.
+
+        Args:
+            settings: The warnings that need no run.
+            is_mixed: Whether the models hold float32 beside the half type that they are judged in.
+        """
+        if random := self._random_results():
+            rows = tuple(Row(name, "unclear", note="it is random in PyTorch") for name in random)
+            return ParityReport(False, rows, self.dtype.name, causes=(_RANDOM,))
+        weights, raised, warnings = self.pairing.differences(), [], list(settings)
         try:
             port = self.ours.run(self.exact, self.cotangents)
         except Exception as error:  # Whatever stops the port where PyTorch runs is a finding.
             port, raised = Run(), [f"the port raised {type(error).__name__}: {error}"]
-        outputs, gradients = self._rows(port, [])
-        if any(
-            r.status in ("differs", "unclear") or r.note for r in [*outputs, *gradients.values()]
-        ):
-            outputs, gradients = self._rows(port, [] if raised else self._nudged)
+        outputs, gradients = self._judged(port)
+        agree = not _any_differs(outputs)
+        if agree and _any_differs(gradients.values()) and (sides := self._sides_at_kinks(port)):
+            theirs = replace(self.theirs, sides=sides)
+            steered = Comparison(theirs, self.ours, self.pairing, self.dtype, self.recast)
+            gradients = steered._judged(port)[1]
+            warnings.append(
+                f"Some values lie exactly at the kink of {listed(list(sides))}, where any slope "
+                "between the two sides is right. The gradients are compared with the port's choice."
+            )
+        finer, places = None, []
+        if agree and is_mixed:
+            try:
+                unrounded = self.ours.unrounded(self.exact)
+            except _NOT_TRACEABLE:
+                warnings.append(f"The port cannot be traced, so all is judged in {self.dtype}.")
+            else:
+                finer = InFloat32(self.theirs, port.outputs, unrounded, self.precision.floor)
+                outputs, places = self._with_rows(outputs, finer.rows())
         rows = (*outputs, *gradients.values(), *weights.values())
-        warnings = [*training.in_weights(self.pairing, port.gradients), *settings]
+        warnings = [*training.in_weights(self.pairing, port.gradients), *warnings]
+        if not self.exact.has_gradient:
+            warnings.append(
+                "PyTorch's outputs have no gradient, so only their values are compared."
+            )
         if unclear := [row.name for row in rows if row.status == "unclear"]:
             warnings.append(f"Rounding or NaN in PyTorch hides whether {listed(unclear)} agree.")
-        if not any(row.status == "differs" for row in rows):
-            ok = any(row.status == "ok" for row in outputs)
-            return ParityReport(ok, rows, self.dtype.name, warnings=tuple(warnings))
-        if any(row.status == "differs" for row in outputs):
+        if not _any_differs(rows):
+            found = tuple(f"{row.name}: {row.note}." for row in outputs if row.status == "skipped")
+            ok = any(row.status == "ok" for row in outputs) and not found
+            return ParityReport(ok, rows, self.dtype.name, None, found, tuple(warnings))
+        if finer and places:
+            divergence, found = places[0], finer.causes()
+        elif _any_differs(outputs):
             divergence, found = self._diagnose_forward(settings)
         elif weights:
             divergence, found = Divergence(owner(next(iter(weights))), "weights"), []
@@ -70,45 +109,103 @@ class Comparison:
         others = tuple(warning for warning in warnings if warning not in found)
         return ParityReport(False, rows, self.dtype.name, divergence, found, others)
 
+    def _random_results(self) -> list[str]:
+        """What changes when PyTorch runs again. Its noise would be taken for rounding."""
+        again = self.theirs.run(torch.float64, cotangents=_draw_cotangents)
+
+        def changed(group: str) -> list[str]:
+            first, second = getattr(self.exact, group), getattr(again, group)
+            return [name for name in first if not _repeats(first[name], second.get(name))]
+
+        gradients = (*changed("input_gradients"), *changed("gradients"))
+        return list(map(self._label, changed("outputs"))) or [f"grad {name}" for name in gradients]
+
+    def _sides_at_kinks(self, port: Run) -> dict[str, float]:
+        """The slopes at kinks that bring PyTorch's gradients nearest to the port's."""
+
+        def distance(run: Run) -> float:
+            pairs = [(y, port.input_gradients[name]) for name, y in run.input_gradients.items()]
+            pairs += [(y, self._gradient(name, port)) for name, y in run.gradients.items()]
+            return sum(float(np.nansum(np.square(a - b))) for a, b in pairs if np.ndim(b))
+
+        best, least = {}, distance(self.exact)
+        # Twice, since one function's best slope can depend on another's.
+        for family, side in 2 * list(product(sorted(self.exact.kinks), kinks.SIDES)):
+            theirs = replace(self.theirs, sides=best | {family: side})
+            if (found := distance(theirs.run(torch.float64, cotangents=_draw_cotangents))) < least:
+                best, least = dict(theirs.sides), found
+        return best
+
+    def _with_rows(
+        self, outputs: list[Row], finer: Iterable[tuple[Divergence, Row]]
+    ) -> tuple[list[Row], list[Divergence]]:
+        """The rows of the `outputs` with `finer` ones in their place, and where those differ."""
+        rows, places = {row.name: row for row in outputs}, []
+        for place, row in finer:
+            label = self._label(row.name)
+            if label not in rows or rows[label].status != "differs":
+                rows[label] = replace(row, name=label)
+            if row.status == "differs":
+                places.append(place)
+        return list(rows.values()), places
+
     def _run_rounded(self, nudge: tuple[int, float] | None = None) -> Run:
         return self.theirs.run(self.torch_dtype, cotangents=lambda _: self.cotangents, nudge=nudge)
 
     @cached_property
     def _nudged(self) -> list[Run]:
-        """Each nudge goes both ways, so that a ReLU which sits on its kink falls to both sides."""
-        size = self.precision.nudge
-        return [self._run_rounded((seed, sign * size)) for seed in _NUDGE_SEEDS for sign in (1, -1)]
+        return list(map(self._run_rounded, self.precision.nudges))
+
+    def _judged(self, port: Run) -> tuple[list[Row], dict[str, Row]]:
+        """`_rows`, with the nudged runs if there is any doubt without them."""
+        outputs, gradients = self._rows(port, [])
+        rows = (*outputs, *gradients.values())
+        if port.outputs and any(row.status in ("differs", "unclear") or row.note for row in rows):
+            return self._rows(port, self._nudged)
+        return outputs, gradients
+
+    def _label(self, output: str) -> str:
+        kind = find_kind(self.theirs.module, torch.nn)
+        if kind in (None, "GELU"):
+            return output
+        return (_CELL_OUTPUTS if kind.endswith("Cell") else _LAYER_OUTPUTS).get(output, output)
 
     def _rows(self, port: Run, nudged: list[Run]) -> tuple[list[Row], dict[str, Row]]:
         """The rows of the outputs, and those of the gradients by name, an input's in brackets."""
 
-        def judge(group: str, name: str, label: str, value: np.ndarray) -> Row:
+        def judge(
+            group: str,
+            name: str,
+            label: str,
+            value: np.ndarray,
+            precision: Precision = self.precision,
+        ) -> Row:
             exact, own, *others = (
                 getattr(r, group).get(name) for r in (self.exact, self.own, *nudged)
             )
             if own is None or own.shape != exact.shape:
                 return Row(label, "unclear", note="its shape in PyTorch depends on rounding")
             others = [other for other in others if other is not None and other.shape == exact.shape]
-            return Yardstick(self.precision, exact, own, others).judge(label, value)
+            return Yardstick(precision, exact, own, others, by_slices=True).judge(label, value)
 
-        kind = find_kind(self.theirs.module, torch.nn) or "GELU"
-        labels = (
-            {} if kind == "GELU" else _CELL_OUTPUTS if kind.endswith("Cell") else _LAYER_OUTPUTS
-        )
-        outputs = [
-            judge("outputs", name, labels.get(name, name), port.outputs[name])
-            if name in port.outputs
-            else Row(labels.get(name, name), "differs", note="the port does not return it")
-            for name in self.exact.outputs
-        ]
+        def output_row(name: str, theirs: Output) -> Row:
+            label, ours = self._label(name), port.returned.get(name)
+            if ours is None:
+                return Row(label, "differs", note="the port does not return it")
+            if not (theirs.is_array and ours.is_array):
+                return _other_row(label, theirs, ours)
+            precision = replace(self.precision, floor=0) if _is_whole(theirs) else self.precision
+            return judge("outputs", name, label, port.outputs[name], precision)
+
+        outputs = [output_row(*pair) for pair in self.exact.returned.items()]
         outputs += [
             Row(name, "differs", note="only the port returns it")
-            for name in port.outputs
-            if name not in self.exact.outputs
+            for name in port.returned
+            if name not in self.exact.returned
         ]
         gradients = {}
-        if port.shapes() != self.exact.shapes():  # It then had no backward pass.
-            return outputs, gradients
+        if port.shapes() != self.exact.shapes() or not self.exact.has_gradient:
+            return outputs, gradients  # The port then had no backward pass.
         for name in self.exact.input_gradients:
             value = port.input_gradients[name]
             gradients[f"({name})"] = judge("input_gradients", name, f"grad {name}", value)
@@ -179,11 +276,43 @@ class Comparison:
         return Divergence(last, "gradient"), found
 
 
+def _any_differs(rows: Iterable[Row]) -> bool:
+    return any(row.status == "differs" for row in rows)
+
+
+def _is_whole(output: Output) -> bool:
+    """Whether it holds integers or booleans, which rounding does not move a little."""
+    dtype = str(getattr(output.value, "dtype", "float"))
+    return "int" in dtype or "bool" in dtype
+
+
+def _other_row(label: str, theirs: Output, ours: Output) -> Row:
+    """For an output that is no array in one of the models."""
+    if theirs.is_text and ours.is_text:
+        note = f"{ours.value!r}, but PyTorch's is {theirs.value!r}"
+        return Row(label, "ok") if theirs.value == ours.value else Row(label, "differs", note=note)
+    kinds = (type(output.value).__name__ for output in (theirs, ours))
+    note = "PyTorch's {} cannot be compared with the port's {}. Return arrays".format(*kinds)
+    return Row(label, "skipped", note=note)
+
+
+def _repeats(first: np.ndarray, second: np.ndarray | None) -> bool:
+    """Whether two results in float64 differ by no more than the order of a sum explains."""
+    if second is None or first.shape != second.shape:
+        return False
+    sizes = parts.by_magnitude(np.where(np.isfinite(first), np.abs(first), 0))
+    return np.allclose(first, second, 0, 1e-9 * np.maximum(sizes, 1e-3), equal_nan=True)
+
+
 def _draw_cotangents(outputs: Named) -> Named:
     """Random weights for the outputs: a plain sum has no gradient through a softmax or a norm.
 
-    They are exact in every dtype, and zero where PyTorch's output is not finite.
+    They are exact in every dtype, and zero where PyTorch's output is not finite. They are small
+    where it is huge, so that the gradient of the other outputs is not lost beside its own.
     """
-    rng = np.random.default_rng(0)
-    drawn = {name: np.round(16 * rng.uniform(-2, 2, y.shape)) / 16 for name, y in outputs.items()}
-    return {name: np.where(np.isfinite(y), drawn[name] + 1 / 32, 0) for name, y in outputs.items()}
+    rng, cotangents = np.random.default_rng(0), {}
+    for name, y in outputs.items():
+        drawn = np.round(16 * rng.uniform(-2, 2, y.shape)) / 16 + 1 / 32
+        sizes = np.where(np.isfinite(y), np.abs(y), 0)
+        cotangents[name] = np.where(np.isfinite(y), drawn * parts.evening_out(sizes), 0)
+    return cotangents

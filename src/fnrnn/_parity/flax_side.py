@@ -14,6 +14,8 @@ from fnrnn import _checks
 from fnrnn._checkpoint.slots import Slots
 from fnrnn._checks import is_float
 from fnrnn._packing import PackedSequence, is_packed, pad_packed_sequence
+from fnrnn._parity import mixed
+from fnrnn._parity.outputs import Output, outputs_in, pair
 from fnrnn._parity.runs import (
     Arguments,
     Call,
@@ -36,33 +38,41 @@ class FlaxSide:
 
     def run(self, exact: Run, cotangents: Named) -> Run:
         """The outputs and, if they line up with PyTorch's, the gradients in Flax's layout."""
-        names: list[str] = []
+        run = Run()
 
-        def forward(params: dict[str, Any], sources: dict[str, Any]) -> list[Any]:
+        def forward(params: dict[str, Any], sources: dict[str, Any]) -> dict[str, Any]:
             model = self._clone()
             leaves = Slots(model).leaves
             for name, value in params.items():
                 leaves[name].set(value)
-            outputs = arrays_in(self._call(model, sources), "output")
-            # A port may nest the same arrays differently.
-            renamed = outputs.keys() != exact.outputs.keys() and len(outputs) == len(exact.outputs)
-            names.extend(exact.outputs if renamed else outputs)
-            return [jnp.asarray(_padded(value)) for value in outputs.values()]
+            run.returned = self._outputs(exact, model, sources)
+            return _computed(run.returned)
 
         leaves = [a for a in Slots(self.module).leaves.values() if a.is_param]
         unique = {leaf.identity: leaf for leaf in leaves if is_float(leaf.stored)}
         params = {leaf.name: leaf.value for leaf in unique.values()}
-        outputs, vjp = jax.vjp(forward, params, self._sources())
-        run = Run(dict(zip(names, map(as_float64, outputs), strict=True)))
-        if run.shapes() == exact.shapes():
-            gradients = vjp(
-                [_cotangent(y, cotangents[n]) for n, y in zip(names, outputs, strict=True)]
-            )
+        if not exact.has_gradient:
+            outputs, vjp = forward(params, self._sources()), None
+        else:
+            outputs, vjp = jax.vjp(forward, params, self._sources())
+        run.outputs = {
+            name: as_float64(outputs.get(name, output.value))
+            for name, output in run.returned.items()
+            if output.is_array
+        }
+        if vjp and run.shapes() == exact.shapes():
+            gradients = vjp({name: _cotangent(y, cotangents[name]) for name, y in outputs.items()})
             own, run.input_gradients = jax.tree.map(as_float64, gradients)
             run.gradients = {
                 a.name: own[unique[a.identity].name] for a in leaves if a.identity in unique
             }
         return run
+
+    def unrounded(self, exact: Run) -> mixed.Unrounded:
+        """What it computes before any half type. It is traced for this, which may raise."""
+        return mixed.unrounded(
+            lambda: _computed(self._outputs(exact, self._clone(), self._sources()))
+        )
 
     def record(self, calls: list[Call]) -> None:
         """Run forward, adding each call of a submodule to `calls`, even one that raises."""
@@ -80,6 +90,11 @@ class FlaxSide:
         model = nnx.clone(self.module)
         model.eval()
         return model
+
+    def _outputs(self, exact: Run, model: Any, sources: dict[str, Any]) -> dict[str, Output]:
+        """Under the names that PyTorch's have."""
+        outputs = outputs_in(self._call(model, sources))
+        return {new: outputs[old] for old, new in pair(exact.returned, outputs).items()}
 
     def _sources(self) -> dict[str, Any]:
         """The inputs that have a gradient."""
@@ -123,10 +138,20 @@ def _padded(value: Any, batch_first: bool = False) -> Any:
     return pad_packed_sequence(value, batch_first)[0] if is_packed(value) else value
 
 
+def _computed(outputs: dict[str, Output]) -> dict[str, Any]:
+    """The outputs that are JAX's arrays. A complex one gains a last axis of two."""
+    arrays = {name: _padded(output.value) for name, output in outputs.items()}
+    return {
+        name: jnp.stack([y.real, y.imag], -1) if jnp.iscomplexobj(y) else y
+        for name, y in arrays.items()
+        if isinstance(y, jax.Array)
+    }
+
+
 def _cotangent(output: Any, weights: np.ndarray) -> Any:
     if is_float(output):
         return weights.astype(output.dtype)
-    return np.zeros(output.shape, output.dtype if jnp.iscomplexobj(output) else jax.dtypes.float0)
+    return np.zeros(output.shape, jax.dtypes.float0)
 
 
 def _record_calls(module: Any, path: str, calls: list[Call]) -> None:

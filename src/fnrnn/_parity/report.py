@@ -29,7 +29,7 @@ class Row:
 
     `error` is the port's largest distance from PyTorch in float64, and `torch_error` is PyTorch's
     own in the working dtype. They and `limit` are fractions of the tensor's largest value, and are
-    None where nothing was measured.
+    None where nothing was measured. Where only a smaller part differs, they are that part's.
     """
 
     name: str
@@ -67,7 +67,7 @@ class ParityReport:
     """What `check_parity` found. Print it, or leave it as the last value of a notebook cell.
 
     Attributes:
-        ok: Whether no row differs, and at least one output could be judged.
+        ok: Whether no row differs, no output was skipped, and at least one could be judged.
         rows: One for each output and gradient, and for each weight that differs.
         dtype: The working dtype: the coarsest that either model computes in.
         divergence: On failure, where the models first part.
@@ -125,6 +125,8 @@ def verdict_lines(report: ParityReport) -> list[str]:
         verdict = f"Parity fails for {count['differs']} of {judged} tensors."
     elif report.ok:
         verdict = f"Parity holds for {judged} of {judged} tensors."
+    elif report.causes:
+        verdict = "Parity is unproven."
     else:
         verdict = "Parity is unproven: no output could be judged. Try a shorter, finite input."
     if unjudged := len(report.rows) - judged:

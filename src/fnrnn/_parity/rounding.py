@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
+from fnrnn._parity import parts
 from fnrnn._parity.report import Row
 
 _TIMES_TORCH = 8
@@ -26,28 +27,41 @@ class Precision:
         floor: An error that is always allowed, since PyTorch's own can be small by luck.
         nudge: How far weights and inputs are moved to see how much the model magnifies rounding.
         calm: The error below which rounding has not yet been magnified out of use.
+        least_part: The fewest entries whose errors in PyTorch tell what the port's may be.
+        tiny: The size below which a value may have been flushed to zero.
     """
 
     floor: float
     nudge: float
     calm: float
+    least_part: int
+    tiny: float
+
+    @property
+    def nudges(self) -> list[tuple[int, float]]:
+        """Seeds and sizes. Each goes both ways, so that a ReLU on its kink falls to both sides."""
+        return [(seed, sign * self.nudge) for seed in (1, 2) for sign in (1, -1)]
 
     @classmethod
     def of(cls, dtype: np.dtype) -> "Precision":
-        eps = float(jnp.finfo(dtype).eps)
+        eps, tiny = float(jnp.finfo(dtype).eps), float(jnp.finfo(dtype).tiny)
         if dtype.itemsize == 2:  # Sums are kept in float32, so few roundings are this coarse.
-            return cls(2 * eps, eps, 0.03)
-        return cls(1e-5 if dtype.itemsize == 4 else 1e-13, 16 * eps, 1e-4)
+            return cls(2 * eps, eps, 0.03, 8, tiny / eps)
+        return cls(1e-5 if dtype.itemsize == 4 else 1e-13, 16 * eps, 1e-4, 1, tiny / eps**2)
 
 
 @dataclass(frozen=True)
 class Yardstick:
-    """One tensor from PyTorch: in float64, in the working dtype, and from nudged runs."""
+    """One tensor from PyTorch: in float64, in the working dtype, and from nudged runs.
+
+    Its small rows and features are judged `by_slices` too, for which it needs those nudged runs.
+    """
 
     precision: Precision
     exact: np.ndarray
     own: np.ndarray
     nudged: Sequence[np.ndarray] = ()
+    by_slices: bool = False
 
     def judge(self, name: str, port: np.ndarray) -> Row:
         """Whether the port's tensor is as close as rounding explains."""
@@ -65,13 +79,35 @@ class Yardstick:
             if not calm.any():
                 return Row(name, "unclear", error, torch_error, limit, "rounding swamps it")
             error, torch_error, limit = self._measure(port, calm)
-            note = f"rounding swamps all but {calm.sum()} of {calm.size} entries"
+            known, note = calm, f"rounding swamps all but {calm.sum()} of {calm.size} entries"
+        if error <= limit and (row := self._small_part_that_differs(name, port, known)):
+            return row
         return Row(name, "ok" if error <= limit else "differs", error, torch_error, limit, note)
 
     def beyond(self, port: np.ndarray, limit: float) -> np.ndarray:
         """Which entries of the port's tensor are off by more than `limit`."""
         known = ~np.isnan(self.exact)
         return known & (self._errors(port, self._scale(known, port)) > limit)
+
+    def _small_part_that_differs(
+        self, name: str, port: np.ndarray, known: np.ndarray
+    ) -> Row | None:
+        sizes = np.where(known & np.isfinite(self.exact), np.abs(self.exact), 0)
+        scales = parts.by_slices(sizes) if self.by_slices else parts.by_magnitude(sizes)
+        for part, scale in parts.smaller_parts(scales):
+            part = part & known
+            if part.sum() < self.precision.least_part or scale < self.precision.tiny:
+                continue
+            error, *references = (
+                float(self._errors(values, scale).max(initial=0, where=part))
+                for values in (port, self.own, *self.nudged)
+            )
+            # Among few entries, PyTorch's errors are more often small by luck.
+            limit = max(self.precision.floor, _TIMES_TORCH * max(references))
+            if error > limit:
+                note = f"in {part.sum()} smaller entries, over their largest value, {scale:.2g}"
+                return Row(name, "differs", error, references[0], limit, note)
+        return None
 
     def _measure(self, port: np.ndarray, where: np.ndarray) -> tuple[float, float, float]:
         scale = self._scale(where, port)

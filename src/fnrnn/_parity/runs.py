@@ -10,6 +10,7 @@ import numpy as np
 
 from fnrnn import _checks
 from fnrnn._packing import is_packed
+from fnrnn._parity.outputs import Output
 
 Named = dict[str, np.ndarray]
 Arguments = dict[str, Any]
@@ -35,13 +36,23 @@ class Call:
 
 @dataclass
 class Run:
-    """The results of a run, in float64. `calls` are in the order in which they returned."""
+    """The results of a run, in float64.
+
+    Attributes:
+        returned: Every output as it came. Those that are arrays are in `outputs` too.
+        calls: In the order in which they returned.
+        kinks: The functions that met a kink.
+        has_gradient: Whether any output has one.
+    """
 
     outputs: Named = field(default_factory=dict)
+    returned: dict[str, Output] = field(default_factory=dict)
     input_gradients: Named = field(default_factory=dict)
     gradients: Named = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     dropout_rates: set[float] = field(default_factory=set)
+    kinks: set[str] = field(default_factory=set)
+    has_gradient: bool = True
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each output."""
@@ -85,6 +96,7 @@ def map_arguments(function: Callable[[str, Any], Any], arguments: Arguments) -> 
 
 def as_float64(value: Any) -> np.ndarray:
     """A copy of a real PyTorch, JAX or NumPy array. A complex one gains a last axis of two."""
+    value = value.resolve_conj().resolve_neg() if hasattr(value, "resolve_conj") else value
     array = np.asarray(_checks.array("an output", value))
     if np.iscomplexobj(array):
         array = np.stack([np.real(array), np.imag(array)], axis=-1)

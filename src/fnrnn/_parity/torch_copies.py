@@ -1,6 +1,8 @@
 """Copies of a PyTorch module that can be run, cast and altered while the original is untouched."""
 
 import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
 from fnrnn._packing import is_packed
+from fnrnn._parity import kinks
 from fnrnn._parity.runs import arrays_in
 
 _CASTS = (torch.Tensor.float, torch.Tensor.double, torch.Tensor.half, torch.Tensor.bfloat16)
@@ -80,21 +83,40 @@ class Intercept(TorchFunctionMode):
     Every float that it makes is given `dtype`, so that a model which writes `torch.zeros(...)` or
     `.float()` still runs in float64. GELUs are noted in `gelus`, and from the `swap_gelu_from`-th
     on are computed in the other form. Packed sequences are unpacked to at least `total_length`
-    steps. The rates of dropout are noted in `rates`.
+    steps. The rates of dropout are noted in `rates`. Functions that meet a kink are noted in
+    `kinks`, and take the slope there that `sides` gives them.
     """
 
     def __init__(
-        self, dtype: torch.dtype | None, swap_gelu_from: int | None = None, total_length: int = 0
+        self,
+        dtype: torch.dtype | None,
+        sides: Mapping[str, float],
+        swap_gelu_from: int | None = None,
+        total_length: int = 0,
     ) -> None:
         super().__init__()
         self.dtype = dtype
+        self.sides = sides
         self.swap_gelu_from = swap_gelu_from
         self.total_length = total_length
         self.gelus: list[str] = []
         self.rates: set[float] = set()
+        self.kinks: set[str] = set()
+        self._is_paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For our own operations on the model's tensors."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if self._is_paused:
+            return func(*args, **kwargs)
         if func is torch.nn.functional.gelu:
             form = kwargs.get("approximate", "none")
             if self.swap_gelu_from is not None and len(self.gelus) >= self.swap_gelu_from:
@@ -104,6 +126,10 @@ class Intercept(TorchFunctionMode):
             self.rates.add(kwargs["p"])
         elif getattr(func, "__name__", "") == "_pad_packed_sequence":
             args = (*args[:-1], max(args[-1], self.total_length))
+        elif family := kinks.family_at_kink(func, args, kwargs):
+            self.kinks.add(family)
+            if family in self.sides:
+                return kinks.with_side(func, args, kwargs, self.sides[family])
         if self.dtype is None:
             return func(*args, **kwargs)
         if func in _CASTS:

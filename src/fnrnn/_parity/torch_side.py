@@ -1,8 +1,8 @@
 """Running the PyTorch module: in any dtype, nudged or altered, and always on a fresh copy."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from fnrnn import _checks
 from fnrnn._checkpoint.torch_modules import as_tensor
 from fnrnn._packing import is_packed
+from fnrnn._parity.outputs import outputs_in
 from fnrnn._parity.runs import (
     Arguments,
     Call,
@@ -28,11 +29,12 @@ from fnrnn._parity.torch_copies import Intercept, cast, cast_value, duplicate
 
 @dataclass(frozen=True)
 class TorchSide:
-    """A module from `plain_copy`, with the tensors to call it on."""
+    """A module from `plain_copy`, with the tensors to call it on, and its `sides` at kinks."""
 
     module: Any
     arguments: Arguments
     keywords: dict[str, Any]
+    sides: Mapping[str, float] = field(default_factory=dict)
 
     def run(
         self,
@@ -76,19 +78,20 @@ class TorchSide:
         }
         for parameter in parameters.values() if nudge else ():
             parameter.data = moved(parameter.data)
-        intercept = Intercept(dtype, **steering)
+        intercept = Intercept(dtype, self.sides, **steering)
         if record:
             _record_calls(model, run.calls, intercept)
         with intercept:
             result = call(model, args, self.keywords)
-        outputs = {name: _padded(value) for name, value in arrays_in(result, "output").items()}
+        run.returned = outputs_in(result)
+        outputs = {name: _padded(own.value) for name, own in run.returned.items() if own.is_array}
         run.outputs = {name: as_float64(value) for name, value in outputs.items()}
-        run.dropout_rates = intercept.rates
+        run.dropout_rates, run.kinks = intercept.rates, intercept.kinks
         if record:
             arrays = (_arrays(args, model), _arrays(result, model))
             run.calls.append(Call("", model, args, self.keywords, *arrays, tuple(intercept.gelus)))
         if cotangents:
-            _backward(outputs, cotangents(run.outputs))
+            run.has_gradient = _backward(outputs, cotangents(run.outputs))
             run.input_gradients = {name: _gradient(x) for name, x in sources.items()}
             run.gradients = {name: _gradient(p) for name, p in parameters.items()}
         return run
@@ -184,9 +187,11 @@ def _arrays(value: Any, module: Any) -> list[np.ndarray]:
 def _record_calls(model: Any, calls: list[Call], intercept: Intercept) -> None:
     entered: list[list[np.ndarray]] = []
 
+    @intercept.paused()
     def before(module: Any, args: Any, kwargs: Any) -> None:
         entered.append(_arrays((args, kwargs), module))
 
+    @intercept.paused()
     def after(path: str, module: Any, args: Any, kwargs: Any, result: Any) -> None:
         arrays = (entered.pop(), _arrays(result, module))
         calls.append(Call(path, module, args, kwargs, *arrays, tuple(intercept.gelus)))
@@ -197,10 +202,16 @@ def _record_calls(model: Any, calls: list[Call], intercept: Intercept) -> None:
             module.register_forward_hook(partial(after, path), with_kwargs=True)
 
 
-def _backward(outputs: dict[str, torch.Tensor], cotangents: Named) -> None:
-    live = {name: y for name, y in outputs.items() if y.requires_grad and not y.is_complex()}
+def _backward(outputs: dict[str, Any], cotangents: Named) -> bool:
+    """Returns whether any output has a gradient."""
+    live = {
+        name: torch.stack([y.real, y.imag], -1) if y.is_complex() else y
+        for name, y in outputs.items()
+        if getattr(y, "requires_grad", False)
+    }
     weights = [torch.from_numpy(cotangents[name]).to(y.dtype) for name, y in live.items()]
     torch.autograd.backward(list(live.values()), weights)
+    return bool(live)
 
 
 def _gradient(tensor: torch.Tensor) -> np.ndarray:

@@ -123,3 +123,15 @@ def test_a_weight_that_the_step_also_reads_in_other_ways():
 
     w = normal(0, HIDDEN, HIDDEN) / 8
     assert_close(*(quickly(gradient(scan))(w) for scan in (fnrnn.scan, lax.scan)))
+
+
+def test_a_gradient_of_vmap_where_each_row_takes_its_own_branch():
+    def loss(scan, weight, h, times):
+        def step(h, time):
+            h = jnp.tanh(h @ weight)
+            return lax.cond(time % 2 == 0, jnp.sin, jnp.cos, h), None
+
+        return score(jax.vmap(partial(scan, step))(h, times))
+
+    arguments = normal(0, 128, 128) / 11, normal(1, 3, 128), np.arange(15).reshape(3, 5)
+    assert_close(*(jax.grad(partial(loss, s))(*arguments) for s in (fnrnn.scan, lax.scan)))

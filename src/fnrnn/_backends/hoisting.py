@@ -95,13 +95,14 @@ def run(body: Function, loop: Loop, state: list[Array], xs: Any) -> tuple[list[A
 
     weights = step.invariants([_weight(equation) for equation in late], jaxpr.consts)
     operands = (weights, (jaxpr.consts, state, jax.tree.leaves(xs)))
-    return differentiated_by(function, rule, operands, maps=not _has_custom_vjp(jaxpr.jaxpr))
+    return differentiated_by(function, rule, operands, maps=_maps_once_linearised(jaxpr.jaxpr))
 
 
-def _has_custom_vjp(jaxpr: Any) -> bool:
-    """`vmap` refuses the linearised form of one."""
-    return any(
-        e.primitive.name == "custom_vjp_call" or any(map(_has_custom_vjp, jaxprs_in(e.params)))
+def _maps_once_linearised(jaxpr: Any) -> bool:
+    """`vmap` refuses a linearised `custom_vjp`, and leaves a `cond` that cannot be transposed."""
+    return all(
+        e.primitive.name not in ("custom_vjp_call", "cond")
+        and all(map(_maps_once_linearised, jaxprs_in(e.params)))
         for e in jaxpr.eqns
     )
 

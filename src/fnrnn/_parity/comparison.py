@@ -186,7 +186,7 @@ class Comparison:
             if own is None or own.shape != exact.shape:
                 return Row(label, "unclear", note="its shape in PyTorch depends on rounding")
             others = [other for other in others if other is not None and other.shape == exact.shape]
-            return Yardstick(precision, exact, own, others, by_slices=True).judge(label, value)
+            return Yardstick(precision, exact, own, others, group == "outputs").judge(label, value)
 
         def output_row(name: str, theirs: Output) -> Row:
             label, ours = self._label(name), port.returned.get(name)

@@ -17,6 +17,9 @@ _TIMES_TORCH = 8
 _TIMES_NUDGED = 2
 # A limit above this would let most bugs through, so the row counts as neither pass nor failure.
 _USELESS_LIMIT = 0.25
+# In a vector, each slice is one entry. That may lie far out in a function's tail, where two right
+# formulas agree to few digits.
+_LONE_ENTRY_FLOOR = 0.02
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ class Precision:
 class Yardstick:
     """One tensor from PyTorch: in float64, in the working dtype, and from nudged runs.
 
-    Its small rows and features are judged `by_slices` too, for which it needs those nudged runs.
+    An output's small rows and features are judged `by_slices` too. A gradient's are not: those of
+    saturated units are small, and have lost their digits in each library in another way.
     """
 
     precision: Precision
@@ -93,8 +97,12 @@ class Yardstick:
         self, name: str, port: np.ndarray, known: np.ndarray
     ) -> Row | None:
         sizes = np.where(known & np.isfinite(self.exact), np.abs(self.exact), 0)
-        scales = parts.by_slices(sizes) if self.by_slices else parts.by_magnitude(sizes)
-        for part, scale in parts.smaller_parts(scales):
+        floor = self.precision.floor
+        found = [(*part, floor) for part in parts.smaller_parts(parts.by_magnitude(sizes))]
+        if self.by_slices:
+            floor = max(floor, _LONE_ENTRY_FLOOR) if np.squeeze(sizes).ndim < 2 else floor
+            found += [(*part, floor) for part in parts.smaller_parts(parts.by_slices(sizes))]
+        for part, scale, floor in found:
             part = part & known
             if part.sum() < self.precision.least_part or scale < self.precision.tiny:
                 continue
@@ -103,7 +111,7 @@ class Yardstick:
                 for values in (port, self.own, *self.nudged)
             )
             # Among few entries, PyTorch's errors are more often small by luck.
-            limit = max(self.precision.floor, _TIMES_TORCH * max(references))
+            limit = max(floor, _TIMES_TORCH * max(references))
             if error > limit:
                 note = f"in {part.sum()} smaller entries, over their largest value, {scale:.2g}"
                 return Row(name, "differs", error, references[0], limit, note)

@@ -131,6 +131,15 @@ def test_an_override_that_wraps_our_call_is_run():
     assert_close(Recurrent(Doubling(5)).apply(variables, X), plain.apply(variables, 2 * X))
 
 
+def test_merging_and_the_order_of_the_outputs():
+    layer = Recurrent(nn.SimpleCell(5), nn.SimpleCell(5), batch_first=True)
+    forward, backward = jnp.split(layer.apply(variables := drawn(layer), X)[0], 2, -1)
+    assert_close(layer.clone(merge="mul").apply(variables, X)[0], forward * backward)
+    layer = Recurrent(nn.SimpleCell(5), batch_first=True, reverse=True, keep_order=False)
+    theirs = nn.RNN(nn.SimpleCell(5), reverse=True)
+    assert_close(layer.apply(variables := drawn(layer), X)[0], theirs.apply(variables, X))
+
+
 def test_a_cell_may_hold_an_array():
     class Scale(nn.Module):
         factor: jax.Array

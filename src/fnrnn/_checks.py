@@ -105,6 +105,8 @@ def integers(name: str, value: Any) -> AnyArray:
 
 def flags(name: str, value: Any) -> AnyArray:
     """`value` as an array of booleans, or of real numbers where all but zero are true."""
+    if isinstance(value, AnyArray) and value.dtype == bool:
+        return value
     with jax.ensure_compile_time_eval():  # Under jit too, a list's numbers can be checked.
         given = array(name, value)
     if not any(jnp.issubdtype(given.dtype, kind) for kind in (bool, jnp.integer, jnp.floating)):

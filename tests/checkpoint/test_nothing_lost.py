@@ -261,3 +261,22 @@ def test_a_weight_too_large_for_its_dtype_is_refused(write):
         half.load_state_dict(state)
     assert np.isfinite(half.weight_hh[...]).all()
     assert fnrnn.load(write(state), param_dtype=jnp.bfloat16).weight_hh[0, 0] == 99840
+
+
+def test_an_array_cannot_take_a_weights_place():
+    layer = fnrnn.GRU(3, 5, rngs=nnx.Rngs(0))
+    mask = np.random.default_rng(0).random((15, 5), np.float32) < 0.5
+    with pytest.raises(TypeError, match=r"weight_hh_l0\[\.\.\.\] = value.*weight drop.*nnx\.clone"):
+        layer.weight_hh_l0 = layer.weight_hh_l0[...] * mask
+    layer.weight_hh_l0 = nnx.Param(layer.weight_hh_l0[...] * 2)
+
+    def loss(layer):
+        dropped = nnx.clone(layer)
+        dropped.weight_hh_l0[...] *= mask
+        return dropped(X)[0].sum()
+
+    module = fnrnn.to_torch(layer)
+    weights = {"weight_hh_l0": module.weight_hh_l0 * torch.tensor(mask)}
+    raw = module.weight_hh_l0
+    torch.func.functional_call(module, weights, torch.tensor(X))[0].sum().backward()
+    assert_close(nnx.jit(nnx.grad(loss))(layer).weight_hh_l0[...], raw.grad.numpy())

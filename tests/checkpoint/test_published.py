@@ -144,7 +144,7 @@ def test_ethnicolr_matches_keras(name, gates):
 def test_ddddocr_quantised_lstm():
     path = fetch("ddddocr==1.6.1", "common_old.onnx")
     with pytest.warns(UserWarning, match="quantised"):
-        layer = fnrnn.load(path)
+        layer = fnrnn.load(path, batch_first=False)
     model = onnx.load(path)
     (node,) = (node for node in model.graph.node if node.op_type == "DynamicQuantizeLSTM")
     node.input[0], node.input[5], node.input[6] = "X", "", ""
@@ -170,7 +170,10 @@ def test_g2pm_plain_pickle():
     with models.quietly():
         arrays = Arrays(io.BytesIO(path.read_bytes())).load()
     state = {name: torch.tensor(array) for name, array in arrays.items()}
-    check(fnrnn.load(path), holding(nn.LSTM(64, 32, bidirectional=True), state, "lstm."))
+    check(
+        fnrnn.load(path, batch_first=False),
+        holding(nn.LSTM(64, 32, bidirectional=True), state, "lstm."),
+    )
 
 
 def test_files_that_get_a_reason():

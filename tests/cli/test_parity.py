@@ -52,7 +52,8 @@ def test_layer_that_cannot_be_loaded_fails_but_does_not_stop_the_rest(capsys, fi
 
 
 def test_layer_that_cannot_be_listed_fails(capsys, tmp_path):
-    tensors = seeded(torch.nn.GRUCell, 5, 7).state_dict() | {"torn.weight_ih": torch.ones(6, 2)}
+    tensors = seeded(torch.nn.GRUCell, 5, 7).state_dict(prefix="whole.")
+    tensors["torn.weight_ih"] = torch.ones(6, 2)
     torch.save(tensors, tmp_path / "torn.pt")
     assert main(["parity", str(tmp_path / "torn.pt")]) == 1
     output = capsys.readouterr().out

@@ -69,7 +69,9 @@ def test_a_lenient_load_reports_as_pytorch_does():
 
 def test_a_plain_array_in_a_parameters_place_is_used_and_loaded():
     layer = gru()
-    layer.weight_hh_l0 = layer.weight_hh_l0[...] * 2
+    weight = layer.weight_hh_l0[...]
+    del layer.weight_hh_l0  # An assignment alone is refused, but a stored pickle may hold one.
+    layer.weight_hh_l0 = nnx.data(2 * weight)
     layer.load_state_dict(PARAMS)
     assert_close(layer(X, HX), expected(CASE)[0])
 

@@ -295,6 +295,50 @@ def test_an_override_that_wraps_our_call_is_run():
     assert_close(Recurrent(make(Doubling))(X), Recurrent(make(fnrnn.RNNCell))(2 * X))
 
 
+@pytest.mark.parametrize(
+    ("merge", "join"),
+    [
+        ("sum", jnp.add),
+        ("mul", jnp.multiply),
+        ("ave", lambda a, b: (a + b) / 2),
+        (None, lambda *y: y),
+    ],
+)
+def test_merging_two_directions(merge, join):
+    def theirs(a, b, x):
+        both = nnx.Bidirectional(*map(flax_layer, (a, b)), merge_fn=join, time_major=True)
+        return jax.tree.map(unpadded, both(x, seq_lengths=LENGTHS))
+
+    def ours(a, b, x):
+        return Recurrent(a, b, merge=merge, implementation=KERNEL)(x, lengths=LENGTHS)[0]
+
+    cells = make(), make(seed=1)
+    assert_close(with_gradients(ours, *cells), with_gradients(theirs, *cells))
+
+
+@pytest.mark.parametrize("lengths", [None, LENGTHS])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_outputs_in_the_order_of_the_steps_taken(reverse, lengths):
+    def theirs(cell, x):
+        output = nnx.RNN(cell, reverse=reverse)(x.swapaxes(0, 1), seq_lengths=lengths).swapaxes(
+            0, 1
+        )
+        return output if lengths is None else unpadded(output)
+
+    def ours(cell, x):
+        layer = Recurrent(cell, batch_first=True, reverse=reverse, keep_order=False)
+        return layer(x.swapaxes(0, 1), lengths=lengths)[0].swapaxes(0, 1)
+
+    assert_close(with_gradients(ours, make()), with_gradients(theirs, make()))
+
+
+def test_orders_that_make_no_sense():
+    with pytest.raises(ValueError, match="merge must be one of 'concat', 'sum'"):
+        Recurrent(make(), make(), merge="add")
+    with pytest.raises(ValueError, match="keep_order=False is for a lone cell"):
+        Recurrent(make(), make(), keep_order=False)
+
+
 def test_pickling_shapes_and_an_ensemble():
     cells = [make(fnrnn.GRUCell, seed) for seed in range(2)]
     layers = [Recurrent(cell) for cell in cells]

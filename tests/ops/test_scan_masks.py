@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax, random
 
+import fnrnn
 from tests.backends.test_transforms import normal
 from tests.ops.scans import (
     BIAS,
@@ -203,3 +204,17 @@ def test_a_named_axis_beside_masks(implementation):
         return jax.vmap(copy, axis_name="copies")(xs)
 
     check(run, alone, U, normal(8, 3, T, B, H))
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -1e9, -1e4, np.nan])
+@pytest.mark.parametrize("form", [np.asarray, np.float32, jnp.bfloat16, np.ndarray.tolist])
+def test_an_additive_mask_is_refused_and_not_inverted(fill, form):
+    mask = form(np.where(np.arange(T)[:, None] < np.array(LENGTHS), 0, fill))
+    params = fnrnn.init_params(random.key(0), "gru", H, H)
+    for run in (
+        partial(fnrnn.scan, lambda h, x: twice(h @ U), H0),
+        partial(fnrnn.gru, params=params, hx=None),
+    ):
+        for wrap in (lambda f: f), jax.jit:
+            with pytest.raises(ValueError, match=r"additive mask.*pass mask == 0"):
+                wrap(partial(run, mask=mask))(XS)

@@ -128,6 +128,11 @@ class _Matching:
         lines = [f"  {k}: {item}" for k in sorted(self._problems) for item in self._problems[k]]
         if self._rename is None and (mapping := suggestion(unused, missing)):
             lines.insert(0, f"They lie under a prefix: try rename={mapping!r}.")
+        if missing and contents.records:
+            lines.append(
+                "To keep the model's own values for what is missing, pass "
+                "fnrnn.state_dict(model) | fnrnn.read_tensors(path)."
+            )
         if settings := list(self._other_settings(contents.records)):
             lines += [f"  another setting: {setting}" for setting in settings]
             lines.append("To take the weights all the same, pass fnrnn.read_tensors(path).")

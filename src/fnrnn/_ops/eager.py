@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from fnrnn import _checks
 from fnrnn._undocumented import Tracer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -38,6 +39,9 @@ def checked_once(function: _Function) -> _Function:
             kinds = tuple(map(type, rest.values()))
         is_plain = all(map(is_concrete, map(type, leaves))) or all(map(_is_plain, leaves))
         if is_plain and _LITERALS.issuperset(kinds) and options.get("lengths") is None:
+            for name in "mask", "resets":  # Under `jit`, their values could not be checked.
+                if options.get(name) is not None:
+                    _checks.flags(name, options[name])
             return run((mode, tuple(rest), tuple(rest.values()), kinds), input, hx, params, *masks)
         return function(mode, input, hx, params, **options)
 

@@ -29,6 +29,7 @@ from flax import nnx
 from torch import nn
 
 import fnrnn
+from fnrnn._checkpoint.layers import set_default_state
 from fnrnn._checkpoint.loading import load_layer
 from tests.checkpoint.models import quietly, rezip, to_bytes, write_keras_2
 from tests.checkpoint.onnx_models import draw_weights, model_of, recurrent
@@ -48,7 +49,7 @@ def samples():
         nn.utils.weight_norm(model["cell"], "weight_hh")
         training = {"model": model.state_dict(), "mean": np.ones(3), "args": argparse.Namespace()}
         ours = {}
-        for name in ("ours.safetensors", "ours.onnx"):
+        for name in ("ours.safetensors", "ours.onnx", "ours.pt"):
             fnrnn.save(fnrnn.from_torch(nn.GRU(30, 3, 2, batch_first=True)), Path(folder, name))
             ours[name] = Path(folder, name).read_bytes()
         ours |= other_formats(Path(folder))
@@ -56,6 +57,7 @@ def samples():
     return ours | {
         "zip": to_bytes(torch.save, training),
         "legacy": legacy(training),
+        "bundle": bundle(legacy(model.state_dict())),
         "module": to_bytes(torch.save, model, pickle_protocol=4),
         "legacy_module": legacy(nn.GRU(2, 3)),
         "torchscript": rezip(to_bytes(torch.jit.save, script), steady),
@@ -63,6 +65,12 @@ def samples():
         "npz": to_bytes(lambda file: np.savez_compressed(file, **arrays)),
         "torch.onnx": to_bytes(torch.onnx.export, lstm, (torch.ones(4, 1, 2),), **export),
     }
+
+
+def bundle(data):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(zipfile.ZipInfo("policy.pth"), data)
+    return file.getvalue()
 
 
 def other_formats(folder):
@@ -76,7 +84,9 @@ def other_formats(folder):
         config = json.dumps({"class_name": "Sequential", "config": {"layers": [layer]}})
         archive.writestr(zipfile.ZipInfo("config.json"), config)
         archive.writestr(zipfile.ZipInfo("model.weights.h5"), (folder / "weights").read_bytes())
-    fnrnn.save(nnx.Dict(rnn=fnrnn.load(folder / "h5")), folder / "model.safetensors")
+    started = fnrnn.load(folder / "h5", go_backwards=True)
+    set_default_state(started, {"initial_h": np.ones((1, 1, 3))}, np.float32)
+    fnrnn.save(nnx.Dict(rnn=started), folder / "model.safetensors")
     attributes = {"activations": ["HardSigmoid", "Tanh", "Elu"], "clip": 2.0}
     node = recurrent("LSTM", [*"XWRB", "", "H", "", "P"], **attributes)
     constants = draw_weights("LSTM") | {"P": np.ones((1, 39), "f"), "H": np.ones((1, 1, 13), "f")}
@@ -138,7 +148,7 @@ def mutant(name, seed):
     parsed = [
         member
         for member in members
-        if member.endswith(("data.pkl", "rnn.py", ".npy", ".json", ".h5"))
+        if member.endswith(("data.pkl", "rnn.py", ".npy", ".json", ".h5", ".pth"))
     ]
     chosen = rng.choice(parsed if rng.random() < 0.9 else members)
     return rezip(data, lambda member, old: mutate(old, rng) if member == chosen else old)

@@ -8,7 +8,7 @@ from tests.checkpoint import fuzz
 NAMES = (
     *("ours.safetensors", "ours.onnx", "zip", "legacy", "module", "legacy_module"),
     *("torchscript", "npz", "torch.onnx"),
-    *("pickle", "h5", "keras", "model.safetensors", "variant.onnx"),
+    *("pickle", "h5", "keras", "model.safetensors", "variant.onnx", "ours.pt", "bundle"),
 )
 
 

@@ -43,7 +43,7 @@ def read_index(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
     """Every shard's tensors, in the index's order."""
     places, metadata = _parse(path)
     if path.name.endswith(".weights.json") or any(isinstance(v, list) for v in places.values()):
-        files = _read_each(path, _files(places), map_file).values()
+        files = _read_each(path, sorted(_files(places)), map_file).values()
         contents = keras.read(*files)
         stored = (tensor for tensor in contents.tensors.values() if isinstance(tensor, Stored))
         check_claim(sum(tensor.nbytes for tensor in stored), sum(map(len, files)))

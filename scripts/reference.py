@@ -24,6 +24,10 @@ SECTIONS = {
     "time_implementations",
     "Errors": "ShapeError CheckpointError",
 }
+# fnrnn makes these and users only read them, so their constructors are not public.
+RESULTS = (fnrnn.Explanation, fnrnn.Finding, fnrnn.LayerInfo, fnrnn.ParityReport, fnrnn.Trace)
+# `nnx.view` calls this, and users do not.
+HOOKS = ("set_view",)
 
 
 def entries(name: str) -> Iterator[tuple[str, Any]]:
@@ -33,7 +37,7 @@ def entries(name: str) -> Iterator[tuple[str, Any]]:
         value = getattr(value, part)
     yield name, value
     for member, function in inspect.getmembers(value, inspect.isfunction):
-        is_public = member == "__call__" or not member.startswith("_")
+        is_public = member == "__call__" or not member.startswith(("_", *HOOKS))
         if inspect.isclass(value) and is_public and function.__module__.startswith("fnrnn"):
             yield f"{name}.{member}", function
 
@@ -42,13 +46,13 @@ def signature(value: Any) -> str:
     """The parameters and their defaults, without annotations."""
     function = value
     if inspect.isclass(value):
-        if issubclass(value, Exception):
+        if issubclass(value, (Exception, *RESULTS)):
             return ""
         function = value.__new__ if issubclass(value, tuple) else value.__init__
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name not in ("self", "_cls", "parent")
+        if parameter.name not in ("self", "cls", "_cls", "parent")
     ]
     return re.sub(r"<class '(?:[\w.]*\.)?(\w+)'>", r"\1", str(inspect.Signature(parameters)))
 
@@ -80,7 +84,8 @@ def page() -> str:
                     continue
                 methods.add(value)
                 call = textwrap.fill(name + signature(value), 100, subsequent_indent="    ")
-                parts.append(f"```text\n{call}\n```")
+                if call != name:
+                    parts.append(f"```text\n{call}\n```")
                 paragraphs = inspect.cleandoc(value.__doc__).split("\n\n")
                 owners = [first_with.setdefault(paragraph, name) for paragraph in paragraphs]
                 parts += [_markdown(p) for p in paragraphs if first_with[p] == name]

@@ -1,8 +1,8 @@
 import jax
 import pytest
 
+from tests import compiling
 from tests.backends.cuda import emulation
-from tests.program import compiling
 
 # Catch silent broadcasts, and let a GPU's products be compared with float64 (its default is TF32).
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -59,7 +59,7 @@ def scan(rounds: int) -> Iterator[Record]:
 
 
 def compare(
-    makers: Sequence[Callable[[int, int], cells.Cell]],
+    makers: Sequence[Callable[[int, int], cells.KerasCell]],
     shapes: Sequence[tuple[int, ...]],
     rounds: int,
 ) -> Iterator[Record]:
@@ -81,7 +81,12 @@ def compare(
 
 
 def _contender(
-    cell: cells.Cell, shape: tuple[int, ...], training: bool, library: str, setting: str, run: Any
+    cell: cells.KerasCell,
+    shape: tuple[int, ...],
+    training: bool,
+    library: str,
+    setting: str,
+    run: Any,
 ) -> Contender:
     params, widths, step = cell
     x = normal(*shape[:3])

@@ -4,15 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
+from jax.typing import ArrayLike
 
-from fnrnn import _checks
+from fnrnn._base import checks
+from fnrnn._base.types import Shape
 from fnrnn._cells import CELLS, Cell
 from fnrnn._errors import ShapeError
-
-Shape = tuple[int, ...]
 
 NAME = re.compile(r"(weight_ih|weight_hh|bias_ih|bias_hh|weight_hr)_l(0|[1-9]\d{0,5})(_reverse)?")
 
@@ -76,7 +76,7 @@ class Layout:
         """The shape of every parameter, by name, in PyTorch's order."""
         return dict(_shapes(self))
 
-    def weights(self, params: Mapping[str, Any], layer: int) -> tuple[Weights, ...]:
+    def weights(self, params: Mapping[str, Array], layer: int) -> tuple[Weights, ...]:
         """The parameters of each direction of `layer`."""
         kinds = self.layer_shapes(layer)
         return tuple(
@@ -119,16 +119,16 @@ def from_sizes(
     single_step: bool = False,
 ) -> Layout:
     """The layout that PyTorch's constructor arguments describe, after checking them."""
-    bias = _checks.flag("bias", bias)
+    bias = checks.flag("bias", bias)
     layout = Layout(
-        _checks.choice("mode", mode, CELLS),
-        _checks.integer("input_size", input_size),
-        _checks.integer("hidden_size", hidden_size),
-        _checks.integer("num_layers", num_layers),
+        checks.choice("mode", mode, CELLS),
+        checks.integer("input_size", input_size),
+        checks.integer("hidden_size", hidden_size),
+        checks.integer("num_layers", num_layers),
         bias,
         bias,
-        _checks.flag("bidirectional", bidirectional),
-        _checks.integer("proj_size", proj_size, minimum=0),
+        checks.flag("bidirectional", bidirectional),
+        checks.integer("proj_size", proj_size, minimum=0),
         single_step,
     )
     if proj_size and not _can_project(mode):
@@ -157,7 +157,9 @@ def _infer(items: tuple[tuple[str, Shape], ...], mode: str | None, single_step: 
     first = {kind: kind if single_step else _name(kind, 0, False) for kind in Weights._fields}
     matrices = [first["weight_ih"], first["weight_hh"]]
     projected = first["weight_hr"] in shapes and (mode is None or _can_project(mode))
-    for name in matrices + [first["weight_hr"]] * projected:
+    if projected:
+        matrices.append(first["weight_hr"])
+    for name in matrices:
         if name not in shapes:
             raise ShapeError(f"params must hold {name}, but its names are {list(shapes)}.")
         if len(shapes[name]) != 2 or 0 in shapes[name]:
@@ -193,8 +195,8 @@ def _infer(items: tuple[tuple[str, Shape], ...], mode: str | None, single_step: 
 
 
 def name_list(
-    params: Sequence[Any], mode: str, has_biases: bool, num_layers: int, bidirectional: bool
-) -> dict[str, Any]:
+    params: Sequence[ArrayLike], mode: str, has_biases: bool, num_layers: int, bidirectional: bool
+) -> dict[str, ArrayLike]:
     """Give PyTorch's names to parameters that come in its flat order."""
     kinds = list(Weights._fields[: 4 if has_biases else 2])
     directions = (False, True) if bidirectional else (False,)

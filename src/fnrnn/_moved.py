@@ -3,8 +3,13 @@
 import sys
 from importlib import import_module
 
-# Pickles of the four layers' functions name `_ops`, which still has them.
-_MOVED = {"_activation": "_ops.gelu", "_cell_ops": "_ops.cells", "_params": "_ops.params"}
+# Pickles also name `_ops` and `linen` for objects that have moved out, but those import them still.
+_MOVED = {
+    "_activation": "_ops.gelu",
+    "_cell_ops": "_ops.cells",
+    "_linen_recurrent": "_linen.recurrent",
+    "_params": "_ops.params",
+}
 
 
 def register() -> None:

@@ -5,8 +5,8 @@ NumPy input is gathered on the host too, so a data loader compiles nothing.
 """
 
 import numbers
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from fnrnn import _checks
-from fnrnn._checks import AnyArray
+from fnrnn._base import checks
+from fnrnn._base.types import AnyArray
 from fnrnn._errors import ShapeError
 
 _ALIGNMENT = 64
+# The fields after `data`, in a form that can be hashed.
+_Static = tuple[tuple[int, ...] | None, ...]
 
 
 class _Fields(NamedTuple):
@@ -46,14 +48,14 @@ class PackedSequence(_Fields):
 
     def __new__(
         cls,
-        data: Any,
-        batch_sizes: Any = None,
-        sorted_indices: Any = None,
-        unsorted_indices: Any = None,
+        data: object,
+        batch_sizes: object = None,
+        sorted_indices: object = None,
+        unsorted_indices: object = None,
     ) -> Self:
         if batch_sizes is None and isinstance(data, list | tuple) and len(data) == 2:
             data, batch_sizes = data
-        data, sizes = _checks.array("data", data), _known_integers("batch_sizes", batch_sizes)
+        data, sizes = checks.array("data", data), _known_integers("batch_sizes", batch_sizes)
         if sizes.size == 0 or sizes[-1] < 1 or (np.diff(sizes) > 0).any():
             raise ShapeError(f"batch_sizes must be positive and never grow, but got {sizes}.")
         if data.shape[:1] != (sizes.sum(),):
@@ -75,12 +77,12 @@ class PackedSequence(_Fields):
         return super().__new__(cls, data, sizes, order, inverse)
 
 
-def _flatten(packed: PackedSequence) -> tuple[Any, Any]:
+def _flatten(packed: PackedSequence) -> tuple[list[tuple[object, Array]], _Static]:
     static = tuple(None if f is None else tuple(np.asarray(f).tolist()) for f in packed[1:])
     return [(jax.tree_util.GetAttrKey("data"), packed.data)], static
 
 
-def _unflatten(static: Any, leaves: Any) -> PackedSequence:
+def _unflatten(static: _Static, leaves: Iterable[object]) -> PackedSequence:
     # `_make` skips the checks, since JAX puts all kinds of objects in a leaf's place.
     return PackedSequence._make([*leaves, *(None if f is None else np.array(f) for f in static)])
 
@@ -88,13 +90,16 @@ def _unflatten(static: Any, leaves: Any) -> PackedSequence:
 jax.tree_util.register_pytree_with_keys(PackedSequence, _flatten, _unflatten)
 
 
-def is_packed(value: Any) -> bool:
+def is_packed(value: object) -> TypeGuard[PackedSequence]:
     """Whether `value` is a `PackedSequence`, ours or PyTorch's."""
     return isinstance(value, tuple) and hasattr(value, "batch_sizes")
 
 
 def pack_padded_sequence(
-    input: ArrayLike, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
+    input: ArrayLike,
+    lengths: ArrayLike | Sequence[int],
+    batch_first: bool = False,
+    enforce_sorted: bool = True,
 ) -> PackedSequence:
     """Pack the first `lengths[b]` steps of each row `b`.
 
@@ -113,7 +118,7 @@ def pack_padded_sequence(
     if lengths.size == 0:
         raise ShapeError(f"input must have at least one row, but has shape {x.shape}.")
     order = np.argsort(-lengths, kind="stable")
-    if _checks.flag("enforce_sorted", enforce_sorted) and (np.diff(lengths) > 0).any():
+    if checks.flag("enforce_sorted", enforce_sorted) and (np.diff(lengths) > 0).any():
         raise ShapeError(
             f"lengths must be sorted, longest first, but got {lengths}. "
             "Pass enforce_sorted=False to have them sorted."
@@ -143,7 +148,7 @@ def pad_packed_sequence(
         raise TypeError(f"sequence must be a PackedSequence, but got {type(sequence).__name__}.")
     data, sizes, _, ranks = PackedSequence(*sequence)
     if total_length is not None:
-        steps = _checks.integer("total_length", total_length, minimum=len(sizes))
+        steps = checks.integer("total_length", total_length, minimum=len(sizes))
         sizes = np.pad(sizes, (0, steps - len(sizes)))
     ranks = (np.arange(sizes[0]) if ranks is None else ranks)[None]
     index, real = (np.cumsum(sizes) - sizes)[:, None] + ranks, ranks < sizes[:, None]
@@ -172,7 +177,7 @@ def pad_sequence(
 
 
 def unpad_sequence(
-    padded_sequences: ArrayLike, lengths: Any, batch_first: bool = False
+    padded_sequences: ArrayLike, lengths: ArrayLike | Sequence[int], batch_first: bool = False
 ) -> list[Array]:
     """Undo `pad_sequence`: the first `lengths[b]` steps of each row `b`."""
     x, lengths = _padded_with_lengths("padded_sequences", padded_sequences, lengths, batch_first, 0)
@@ -202,8 +207,8 @@ def pack_like(padded: Array, like: PackedSequence) -> PackedSequence:
     return PackedSequence._make((data, sizes, order, inverse))
 
 
-def _known_integers(name: str, value: Any) -> np.ndarray:
-    known = _checks.concrete(_checks.integers(name, value))
+def _known_integers(name: str, value: object) -> np.ndarray:
+    known = checks.concrete(checks.integers(name, value))
     if known is None:
         raise TypeError(
             f"{name} must be concrete, since it decides a shape, but it is traced. Under jit, "
@@ -214,7 +219,7 @@ def _known_integers(name: str, value: Any) -> np.ndarray:
     return known.astype(np.int64)
 
 
-def _permutation(name: str, value: Any, size: int) -> np.ndarray | None:
+def _permutation(name: str, value: object, size: int) -> np.ndarray | None:
     indices = None if value is None else _known_integers(name, value)
     if indices is not None and not np.array_equal(np.sort(indices), np.arange(size)):
         raise ValueError(f"{name} must be a permutation of the {size} rows, but got {indices}.")
@@ -222,10 +227,10 @@ def _permutation(name: str, value: Any, size: int) -> np.ndarray | None:
 
 
 def _padded_with_lengths(
-    name: str, padded: Any, lengths: Any, batch_first: bool, shortest: int
+    name: str, padded: object, lengths: object, batch_first: bool, shortest: int
 ) -> tuple[AnyArray, np.ndarray]:
-    x, lengths = _checks.array(name, padded), _known_integers("lengths", lengths)
-    time_axis = int(_checks.flag("batch_first", batch_first))
+    x, lengths = checks.array(name, padded), _known_integers("lengths", lengths)
+    time_axis = 1 if checks.flag("batch_first", batch_first) else 0
     if x.ndim < 2:
         raise ShapeError(f"{name} must have a time axis and a batch axis, but has shape {x.shape}.")
     steps, batch = x.shape[time_axis], x.shape[1 - time_axis]
@@ -240,10 +245,10 @@ def _padded_with_lengths(
     return x, lengths
 
 
-def _rows(sequences: Any) -> list[AnyArray]:
+def _rows(sequences: object) -> list[AnyArray]:
     if not isinstance(sequences, Iterable):
         raise TypeError(f"sequences must be a list of arrays, but got {type(sequences).__name__}.")
-    rows = [_checks.array(f"sequences[{b}]", row) for b, row in enumerate(sequences)]
+    rows = [checks.array(f"sequences[{b}]", row) for b, row in enumerate(sequences)]
     if not rows:
         raise ShapeError("sequences must hold at least one array, but is empty.")
     for b, row in enumerate(rows):
@@ -256,11 +261,11 @@ def _rows(sequences: Any) -> list[AnyArray]:
 
 
 def _stack_rows(
-    rows: list[AnyArray], batch_first: bool, padding_value: Any, padding_side: str
+    rows: list[AnyArray], batch_first: bool, padding_value: float, padding_side: str
 ) -> AnyArray:
     lengths = np.array([len(row) for row in rows])[None]
     steps = np.arange(lengths.max())[:, None]
-    if _checks.choice("padding_side", padding_side, ("right", "left")) == "left":
+    if checks.choice("padding_side", padding_side, ("right", "left")) == "left":
         steps = steps - (lengths.max() - lengths)
     dtype = jnp.result_type(*rows)
     for b, row in enumerate(rows):
@@ -274,21 +279,21 @@ def _stack_rows(
 
 
 def _pad(
-    data: AnyArray, index: np.ndarray, real: np.ndarray, batch_first: bool, padding_value: Any
+    data: AnyArray, index: np.ndarray, real: np.ndarray, batch_first: bool, padding_value: float
 ) -> AnyArray:
     """`data[index]` where `real` is true and the padding elsewhere. Both are (T, B)."""
     padding = _padding(padding_value, data.dtype)
     index = np.where(real, index, len(data))
-    index = index.T if _checks.flag("batch_first", batch_first) else index
+    index = index.T if checks.flag("batch_first", batch_first) else index
     if isinstance(data, np.ndarray):
         return np.concatenate([data, np.full((1, *data.shape[1:]), padding)])[index]
     return _take_or_pad(data, index, padding)
 
 
-def _padding(value: Any, dtype: np.dtype) -> np.ndarray:
-    value = _checks.scalar(value)
+def _padding(value: object, dtype: np.dtype) -> np.ndarray:
+    value = checks.scalar(value)
     if not isinstance(value, numbers.Number):
-        raise TypeError(f"padding_value must be a number, but got {_checks.describe(value)}.")
+        raise TypeError(f"padding_value must be a number, but got {checks.describe(value)}.")
     with np.errstate(all="ignore"):
         padding = np.asarray(value).astype(dtype)
     if not jnp.issubdtype(dtype, jnp.inexact) and padding != value:
@@ -325,5 +330,5 @@ def _to_jax(name: str, array: AnyArray) -> Array:
 
 
 def _check_fit(name: str, array: AnyArray, dtype: np.dtype) -> None:
-    if isinstance(array, np.ndarray) and (problem := _checks.narrowing_problem(array, dtype)):
+    if isinstance(array, np.ndarray) and (problem := checks.narrowing_problem(array, dtype)):
         raise ValueError(f"{name} {problem}.")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnrnn._backends.native import library
+from fnrnn._backends import library
 from tests import oracle
 from tests.oracle import IMPLEMENTATIONS, MODES, Case, assert_close
 

@@ -15,7 +15,7 @@ from onnx import helper
 import fnrnn
 from fnrnn import CheckpointError
 from fnrnn._checkpoint import limits
-from fnrnn._checkpoint.formats import inert_pickle
+from fnrnn._checkpoint.formats.torch import inert_pickle
 from tests.checkpoint.models import assert_same_layer, make, rezip, to_bytes
 from tests.checkpoint.onnx_models import OPSETS, draw_weights, model_of, recurrent
 

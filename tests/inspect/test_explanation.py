@@ -63,7 +63,8 @@ def test_the_xla_path_shows_its_custom_vjp_and_its_loops():
     assert "stablehlo.while" in explanation.stablehlo
     assert (explanation.hlo.count(" while("), explanation.training.hlo.count(" while(")) == (1, 2)
     assert explanation.declined["reference"] == "xla was asked for"
-    assert "custom_vjp" not in explained("reference", "tpu").jaxpr
+    assert "fnrnn_kernel" in explained("auto", "tpu").jaxpr
+    assert not re.search("custom_vjp|fnrnn_kernel", explained("reference", "tpu").jaxpr)
 
 
 @pytest.mark.parametrize("platform", ["rocm", "tpu"])

@@ -64,6 +64,7 @@ def test_every_option_reaches_the_function():
     assert_close(layer(x, hx, lengths=given["lengths"], resets=given["resets"]), expected(case)[0])
     layer.implementation, layer.precision = "reference", "high"
     program = str(jax.make_jaxpr(layer)(x))
+    assert "fnrnn_kernel" not in program
     assert "custom_vjp" not in program
     assert "Precision.HIGH," in program
     assert "remat" in program or "checkpoint" in program
@@ -131,6 +132,8 @@ def test_a_view_switches_a_whole_model_and_shares_its_parameters():
     view = nnx.view(model, deterministic=True, implementation="reference")
     assert (view.gru.deterministic, model.gru.deterministic) == (True, False)
     assert view.gru.weight_hh_l1 is model.gru.weight_hh_l1
+    assert "fnrnn_kernel" in str(jax.make_jaxpr(nnx.view(model, deterministic=True))(X))
+    assert "fnrnn_kernel" not in str(jax.make_jaxpr(view)(X))
     assert "custom_vjp" not in str(jax.make_jaxpr(view)(X))
     assert "If True, dropout is off" in nnx.view_info(model)
     assert '"reference"' in nnx.view_info(model.gelu)

@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 import fnrnn
-from tests.backends.test_transforms import normal, score
-from tests.program.compiling import quickly
+from tests.compiling import quickly
+from tests.engine.test_transforms import normal, score
 from tests.tolerance import assert_close
 
 T, B, H = 20, 4, 8

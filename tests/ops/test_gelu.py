@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fnrnn
-from fnrnn._backends.native import library
+from fnrnn._backends import library
 
 POINTS = np.linspace(-9, 9, 721).astype(np.float32)
 LARGEST = np.finfo(np.float32).max

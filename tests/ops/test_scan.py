@@ -13,10 +13,10 @@ import pytest
 from jax import lax, random
 
 import fnrnn
-from tests.backends.test_transforms import normal, score
-from tests.program import rows
-from tests.program.compiling import quickly
+from tests.compiling import quickly
+from tests.engine.test_transforms import normal, score
 from tests.tolerance import assert_close
+from tests.tracing import rows
 
 T, B, H = 5, 3, 64  # The weight is large enough to leave the loop.
 W, H0, XS = normal(0, H, H) / 8, normal(1, B, H), normal(2, T, B, H)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.backends.test_transforms import normal, score
+from tests.engine.test_transforms import normal, score
 from tests.ops.scans import (
     H0,
     XS,

@@ -9,7 +9,7 @@ import pytest
 from jax import lax, random
 
 import fnrnn
-from tests.backends.test_transforms import normal
+from tests.engine.test_transforms import normal
 from tests.ops.scans import (
     BIAS,
     H0,

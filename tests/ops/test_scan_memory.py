@@ -9,11 +9,11 @@ from jax import lax
 
 import fnrnn
 from benchmarks.cpu.memory import ALLOWANCE, CASES, CHUNK, STEPS, in_chunks, temporaries
-from fnrnn._backends import spans
-from tests.backends.test_transforms import normal
+from fnrnn._engine import spans
+from tests.engine.test_transforms import normal
 from tests.ops.scans import H0, XS, B, T, U, W, derivatives, on_all, ours, twice
-from tests.program import rows
 from tests.tolerance import assert_close
+from tests.tracing import rows
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 

@@ -9,8 +9,9 @@ import pytest
 from jax import lax
 
 import fnrnn
-from fnrnn._backends import hoisting
-from tests.backends.test_transforms import normal, score
+from fnrnn._backends.loop import hoisting
+from tests.compiling import quickly
+from tests.engine.test_transforms import normal, score
 from tests.ops.scans import (
     BIAS,
     H0,
@@ -29,10 +30,9 @@ from tests.ops.scans import (
     twice,
     unrolled,
 )
-from tests.program import steps
-from tests.program.compiling import quickly
-from tests.program.hazards import clipped, halved, penalised, soft_in_training
 from tests.tolerance import assert_close
+from tests.tracing import steps
+from tests.tracing.hazards import clipped, halved, penalised, soft_in_training
 
 
 @on_all

@@ -11,9 +11,9 @@ from jax.experimental import checkify
 from jax.scipy.sparse.linalg import gmres
 
 import fnrnn
-from tests.backends.test_transforms import normal, score
+from tests.compiling import quickly
+from tests.engine.test_transforms import normal, score
 from tests.ops.scans import H0, XS, ZEROS, B, H, T, U, W, on_all, on_loops, ours, twice
-from tests.program.compiling import quickly
 from tests.tolerance import assert_close
 
 

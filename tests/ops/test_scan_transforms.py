@@ -9,10 +9,10 @@ import pytest
 from jax import lax
 
 import fnrnn
-from tests.backends.test_transforms import normal, score
-from tests.program import rows
-from tests.program.compiling import quickly
+from tests.compiling import quickly
+from tests.engine.test_transforms import normal, score
 from tests.tolerance import assert_close
+from tests.tracing import rows
 
 T, B, N, INPUT, HIDDEN = 5, 3, 2, 4, 64
 MASK, RESETS = normal(0, T, B) > -0.5, normal(1, T, B) > 0.5

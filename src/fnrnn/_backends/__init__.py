@@ -1,4 +1,11 @@
-"""The table of back ends, fastest first, and the choice among them."""
+"""The ways to run a layer: the table of back ends, and what each can run.
+
+A name such as `"native"` goes in, with a dtype and a program. A `Backend` comes out, whose `run`
+takes the engine's `Layer` and `Inputs` and can be differentiated. `operations` joins a kernel's two
+passes into such a function. `native` is the CPU's kernel and `cuda` the GPU's, which `library`
+loads. `xla` is plain JAX with a hand-written backward pass, and `loop` leaves the derivative to
+JAX.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -6,21 +13,20 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax import Array
 
-from fnrnn import _undocumented
-from fnrnn._backends import cuda, native, operations, reference, xla
-from fnrnn._backends.operations import Kernel
-from fnrnn._backends.problem import Run
+from fnrnn._backends import cuda, native, operations, xla
+from fnrnn._backends.loop import reference
+from fnrnn._base import undocumented
 from fnrnn._cells import gelu
-from fnrnn._program.program import Program
+from fnrnn._engine.kernel import Kernel
+from fnrnn._engine.problem import RunLayer
 
 
 class Backend(NamedTuple):
     """One way to run a layer, and `gelu(x, tanh)`. Both are differentiable."""
 
-    run: Run
+    run: RunLayer
     gelu: Callable[[Array, bool], Array]
     kernel: Kernel | None = None
     reads_halves: bool = False
@@ -45,54 +51,10 @@ BACKENDS: dict[str, Backend] = {
 IMPLEMENTATIONS = ("auto", *BACKENDS)
 
 
-def choose(implementation: str, dtype: np.dtype, program: Program | None = None) -> Backend:
-    """What serves `implementation` for a layer, or for `gelu`. A named one that cannot run raises.
-
-    The platform is not known until lowering, so `auto` keeps every kernel that might run. With
-    none, it still goes through their primitive, which has the forward mode that `xla` lacks.
-    """
-    if implementation == "auto":
-        kernels = [b.kernel for b in BACKENDS.values() if b.kernel and b.kernel.is_automatic]
-        able = [kernel for kernel in kernels if not _declines(kernel, dtype, program)]
-        return BACKENDS["xla"] if unsupported_jax() else on_kernels(*able, required=False)
-    backend = BACKENDS[implementation]
-    if backend.kernel and (reason := _declines(backend.kernel, dtype, program)):
-        raise ValueError(f'implementation="{implementation}" cannot run: {reason}.')
-    return backend
-
-
-def refusals(platform: str, dtype: np.dtype, program: Program) -> dict[str, str]:
-    """Why each implementation that cannot run a layer on `platform` cannot."""
-
-    def reason(kernel: Kernel) -> str | None:
-        if platform != kernel.target.platform:
-            return f"the kernel is for {kernel.target.hardware}, not {platform}"
-        return _declines(kernel, dtype, program) or kernel.target.obstacle()
-
-    reasons = {
-        name: backend.kernel and reason(backend.kernel) for name, backend in BACKENDS.items()
-    }
-    return {name: reason for name, reason in reasons.items() if reason}
-
-
-def automatic(platform: str, dtype: np.dtype, program: Program) -> str:
-    """The implementation that `auto` lowers to for `platform`."""
-    refused = refusals(platform, dtype, program)
-    return next(
-        name
-        for name, backend in BACKENDS.items()
-        if name not in refused and (backend.kernel is None or backend.kernel.is_automatic)
-    )
-
-
-def _declines(kernel: Kernel, dtype: np.dtype, program: Program | None) -> str | None:
-    return unsupported_jax() or kernel.declines(dtype, program)
-
-
 @cache
 def unsupported_jax() -> str | None:
     """Why no kernel can run on this JAX, if none can. The user is told once."""
-    if not (name := _undocumented.missing()):
+    if not (name := undocumented.missing()):
         return None
     reason = f"fnrnn's kernels need {name.replace(':', '.')}, which JAX {jax.__version__} lacks"
     warnings.warn(f"{reason}. Until fnrnn is upgraded, the slower XLA path runs.", stacklevel=2)

@@ -1,14 +1,16 @@
 """Which of a layer's arrays each of its results depends on, by their flat indices."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from fnrnn._backends.primitive import Reads
-from fnrnn._backends.problem import Inputs, Layer, Outputs
-from fnrnn._program.reach import Operand
+from fnrnn._base.types import PyTree
+from fnrnn._engine.primitive import Reads
+from fnrnn._engine.problem import Inputs, Layer, Outputs
+from fnrnn._program.reach import ProgramInput
 
-_MASK = Operand("mask", 0)
+_MASK = ProgramInput("mask", 0)
 
 
 def of_results(layer: Layer, inputs: Inputs, by_gradients: bool) -> Outputs:
@@ -32,18 +34,20 @@ def dead_states(layer: Layer, d_out: Outputs) -> tuple[int, ...]:
     finals = [any(d is not None for d in each) for each in zip(*d_out.states, strict=True)]
     results = zip(layer.program.operands_of(True), (*finals, *d_out.live), strict=True)
     reached = {operand for operands, is_live in results if is_live for operand in operands}
-    return tuple(index for index in range(len(finals)) if Operand("state", index) not in reached)
+    return tuple(
+        index for index in range(len(finals)) if ProgramInput("state", index) not in reached
+    )
 
 
-def _indices(inputs: Inputs, operands: frozenset[Operand]) -> frozenset[int]:
+def _indices(inputs: Inputs, operands: frozenset[ProgramInput]) -> frozenset[int]:
     """Where the arrays of a program's `operands` are, and the masks, which everything reads."""
 
-    def named(kind: str, arrays: Any) -> Any:
-        return [jax.tree.map(lambda _, i=i: Operand(kind, i), a) for i, a in enumerate(arrays)]
+    def named(kind: str, arrays: Sequence[PyTree]) -> list[PyTree]:
+        return [jax.tree.map(lambda _, i=i: ProgramInput(kind, i), a) for i, a in enumerate(arrays)]
 
     names = [
         named("sequence", inputs.xs),
-        named("row", inputs.rows),
+        named("invariant", inputs.invariants),
         [named("state", states) for states in inputs.states],
         [named("product", linears) for linears in inputs.weights],
         [named("state", states) for states in inputs.reset_states or ()],

@@ -4,47 +4,24 @@ The JVP of a layer runs the forward pass that saves, and leaves the tangents to 
 Forward mode lowers that to the plain JVP. Reverse mode transposes it, into the backward pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from fnrnn._backends import dependence, reference, xla
-from fnrnn._backends.primitive import Axes, Member, Operation, Pruned, Result, Role, Target, varying
-from fnrnn._backends.problem import Inputs, Layer, Outputs, Saved
+from fnrnn._backends import dependence, xla
+from fnrnn._backends.loop import reference
 from fnrnn._backends.xla.schedule import scan_once
+from fnrnn._base.types import PyTree
 from fnrnn._cells.cell import Arrays
-from fnrnn._program.assembly import with_outputs
-from fnrnn._program.program import Program
-
-
-class Kernel(NamedTuple):
-    """A kernel for one platform.
-
-    Attributes:
-        target: Where it runs.
-        declines: Why it cannot run a dtype and a program, or None. With none, it is about `gelu`.
-        forward: Its `xla.forward`.
-        backward: Its `xla.backward`, which first takes flags for the gradients that are wanted.
-        gelu: Its `xla.gelu_pass`, if it has one.
-        is_automatic: Whether `auto` picks it.
-        is_slower: Whether `auto` should leave a pass to `xla`, given whether that pass computes
-            the weights' gradients.
-    """
-
-    target: Target
-    declines: Callable[[np.dtype, Program | None], str | None]
-    forward: Callable[[Layer, Inputs, bool], tuple[Outputs, Saved]]
-    backward: Callable[[Layer, Inputs, Inputs, Arrays, Saved, Outputs], Inputs]
-    gelu: Callable[..., Array] | None = None
-    is_automatic: bool = True
-    is_slower: Callable[[Layer, Inputs, bool], bool] = lambda *_: False
-
+from fnrnn._engine.kernel import Kernel
+from fnrnn._engine.primitive import LeadingAxes, Member, Operation, Pruned, Result, Role, varying
+from fnrnn._engine.problem import Inputs, Layer, Outputs, Saved
+from fnrnn._tracing.assembly import with_outputs
 
 Kernels = tuple[Kernel, ...]
 # Some leaves of an `Inputs`, or their tangents or gradients, by their flat index.
@@ -53,10 +30,10 @@ Leaves = dict[int, Any]
 
 def run(kernels: Kernels, required: bool, layer: Layer, inputs: Inputs) -> Outputs:
     """Run a layer on the platform's kernel. Unless one is `required`, `xla` may serve."""
-    is_one_step = inputs.front[layer.time_axis] == 1
+    is_one_step = inputs.leading_shape[layer.time_axis] == 1
     inference = _forward(kernels, required, layer, False, _roles(inputs), is_one_step)
     with jax.named_scope(layer.scope):
-        return inference(Axes(len(inputs.front), layer.time_axis), inputs)[0]
+        return inference(LeadingAxes(len(inputs.leading_shape), layer.time_axis), inputs)[0]
 
 
 def _forward(
@@ -71,10 +48,10 @@ def _forward(
     width = program.saved_width if save else 0
     saved = Result(Role.SEQUENCE, (width,), program.graph.dtype) if width else None
 
-    def portable(member: Member, inputs: Inputs) -> Any:
+    def portable(member: Member, inputs: Inputs) -> tuple[Outputs, Saved]:
         return xla.forward(_for(layer, member), inputs.promoted(), save)
 
-    def call(kernel: Kernel, member: Member, inputs: Inputs) -> Any:
+    def call(kernel: Kernel, member: Member, inputs: Inputs) -> tuple[Outputs, Saved]:
         if not required and kernel.is_slower(_for(layer, member), inputs, False):
             return portable(member, inputs)
         return kernel.forward(_for(layer, member), inputs, save)
@@ -85,7 +62,7 @@ def _forward(
     def unrolled(member: Member, inputs: Inputs) -> Outputs:
         return reference.run(_for(layer, member), inputs, scan_once)
 
-    def jvp(axes: Axes, inputs: Inputs, tangents: Leaves) -> Any:
+    def jvp(axes: LeadingAxes, inputs: Inputs, tangents: Leaves) -> tuple[PyTree, PyTree]:
         inputs = inputs.promoted()
         tangents = jax.tree.map(lambda d, a: d.astype(a.dtype), tangents, _pick(inputs, tangents))
         outputs, kept = _forward(kernels, required, layer, True, roles)(axes, inputs)
@@ -114,7 +91,7 @@ def _forward(
 
 
 def _pruned(
-    kernels: Kernels, required: bool, layer: Layer, roles: Inputs, used: tuple[Any, Saved]
+    kernels: Kernels, required: bool, layer: Layer, roles: Inputs, used: tuple[PyTree, Saved]
 ) -> Pruned | None:
     """A forward pass without the outputs and saved values that nothing reads."""
     outputs, saved = used[0], jax.tree.leaves(used[1])
@@ -123,20 +100,20 @@ def _pruned(
         return None
     operands, results = _all(True, roles), _all(True, outputs)
     if drops_outputs:
-        program, sequences, rows, matrices = with_outputs(layer.program, outputs.ys)
+        program, sequences, invariants, matrices = with_outputs(layer.program, outputs.ys)
         sequences, (weights,) = sequences or [0], roles.weights
 
-        def flags(arrays: Any, kept: list[int]) -> Any:
+        def flags(arrays: PyTree, kept: list[int]) -> list[PyTree]:
             return [_all(index in kept, array) for index, array in enumerate(arrays)]
 
         operands = operands._replace(
             xs=flags(roles.xs, sequences),
-            rows=flags(roles.rows, rows),
+            invariants=flags(roles.invariants, invariants),
             weights=flags(weights, matrices),
         )
         roles = roles._replace(
             xs=roles.xs[: len(sequences)],
-            rows=roles.rows[: len(rows)],
+            invariants=roles.invariants[: len(invariants)],
             weights=(tuple(weights[index] for index in matrices),),
         )
         layer, results = replace(layer, step=program), results._replace(ys=outputs.ys)
@@ -145,7 +122,7 @@ def _pruned(
 
 
 def _tangents(
-    kernels: Kernels, required: bool, layer: Layer, roles: tuple[Any, ...], used: Outputs
+    kernels: Kernels, required: bool, layer: Layer, roles: tuple[PyTree, ...], used: Outputs
 ) -> Operation:
     """From the inputs, the outputs, what was saved and some tangents, to the outputs' tangents.
 
@@ -162,7 +139,7 @@ def _tangents(
         read = jax.tree.map(lambda read, r: None if r is None else read, reads, results)
         return set().union(*jax.tree.leaves(read))
 
-    def push_forward(member: Member, operands: Any) -> Outputs:
+    def push_forward(member: Member, operands: PyTree) -> Outputs:
         inputs, _, _, tangents = operands
         plain = varying(partial(xla.plain.forward, _for(layer, member)), inputs)
         return only_present(jax.jvp(plain, [_pick(inputs, tangents)], [tangents])[1])
@@ -178,7 +155,7 @@ def _tangents(
         op = _tangents(kernels, required, layer, kept, used)
         return Pruned(op, jax.tree.leaves(operands), jax.tree.leaves(used))
 
-    def transpose(axes: Axes, operands: Any, d_out: Outputs) -> list[Array | None]:
+    def transpose(axes: LeadingAxes, operands: PyTree, d_out: Outputs) -> list[Array | None]:
         inputs, ys, saved, tangents = operands
         linear = [index for index, tangent in tangents.items() if tangent is None]
         # An absent gradient stays absent. As zeros, it could be multiplied by NaN.
@@ -209,7 +186,7 @@ def backward(
     kernels: Kernels,
     required: bool,
     layer: Layer,
-    axes: Axes,
+    axes: LeadingAxes,
     wanted: list[int],
     inputs: Inputs,
     ys: Arrays,
@@ -222,23 +199,23 @@ def backward(
 
     def only_wanted(gradients: Inputs) -> Leaves:
         # A gradient that is None, such as a mask's, must still take its place in the order.
-        own = [
+        leaves = [
             leaf
             for field, like in zip(gradients, flags, strict=True)
             for leaf in jax.tree.structure(like).flatten_up_to(field or like)
         ]
-        return {index: own[index] for index in wanted}
+        return {index: leaves[index] for index in wanted}
 
-    def portable(member: Member, operands: Any) -> Leaves:
+    def portable(member: Member, operands: PyTree) -> Leaves:
         return only_wanted(xla.backward(_for(layer, member), *operands))
 
-    def call(kernel: Kernel, member: Member, operands: Any) -> Leaves:
+    def call(kernel: Kernel, member: Member, operands: PyTree) -> Leaves:
         learns = any(jax.tree.leaves(flags.weights))
         if not required and kernel.is_slower(_for(layer, member), operands[0], learns):
             return portable(member, operands)
         return only_wanted(kernel.backward(_for(layer, member), flags, *operands))
 
-    def plain(member: Member, operands: Any) -> Leaves:
+    def plain(member: Member, operands: PyTree) -> Leaves:
         inputs, _, _, d_out = operands
         return only_wanted(xla.plain.backward(_for(layer, member), inputs, d_out))
 
@@ -283,7 +260,7 @@ def gelu(kernels: Kernels, required: bool, x: Array, tanh: bool) -> Array:
         jvp=lambda axes, x, dx: (value(axes, x), slope(axes, (x[0], dx[0]))),
         elementwise="gelu_tanh" if tanh else "gelu",
     )
-    return value(Axes(x.ndim, time=None), (x,))
+    return value(LeadingAxes(x.ndim, time=None), (x,))
 
 
 def _output_types(layer: Layer) -> Outputs:
@@ -294,17 +271,24 @@ def _output_types(layer: Layer) -> Outputs:
 
 
 def _roles(inputs: Inputs) -> Inputs:
-    sequence, row = Role.SEQUENCE, Role.ROW
-    roles = (sequence, row, row, Role.SHARED, row, sequence, row, sequence)
-    return Inputs(*map(_all, roles, inputs))
+    return Inputs(
+        xs=_all(Role.SEQUENCE, inputs.xs),
+        invariants=_all(Role.ROW, inputs.invariants),
+        states=_all(Role.ROW, inputs.states),
+        weights=_all(Role.SHARED, inputs.weights),
+        reset_states=_all(Role.ROW, inputs.reset_states),
+        restarts=_all(Role.SEQUENCE, inputs.restarts),
+        lengths=_all(Role.ROW, inputs.lengths),
+        mask=_all(Role.SEQUENCE, inputs.mask),
+    )
 
 
-def _pick(tree: Inputs, indices: Any) -> Leaves:
+def _pick(tree: Inputs, indices: Iterable[int]) -> Leaves:
     leaves = jax.tree.leaves(tree)
     return {index: leaves[index] for index in indices}
 
 
-def _all(leaf: Any, tree: Any) -> Any:
+def _all(leaf: object, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda _: leaf, tree)
 
 

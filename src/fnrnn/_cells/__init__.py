@@ -1,4 +1,9 @@
-"""The table of cells."""
+"""The mathematics of the built-in cells, and of GELU.
+
+A `Cell` takes the results of a step's two matrix products and the old state, and gives the gates
+and the new state. Its hand-derived `derivative` takes the new state's gradient back to theirs.
+There is no loop, matrix or mask here: the back ends add those.
+"""
 
 from fnrnn._cells.cell import Cell
 from fnrnn._cells.gru import GRU

@@ -3,13 +3,12 @@
 A setting that changes the numbers is never guessed. If the file lacks it, the caller must give it.
 """
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from fnrnn import _checks
+from fnrnn._base import checks
 from fnrnn._checkpoint import layers, variants
-from fnrnn._checkpoint.contents import DTYPES, FLOATS, LayerInfo, StoredLayer
+from fnrnn._checkpoint.contents import DTYPES, FLOATS, LayerInfo, Record, StoredLayer
 from fnrnn._errors import CheckpointError
 
 _RUN_OPTIONS = ("rngs", "dtype", "param_dtype", "precision", "implementation")
@@ -30,7 +29,7 @@ _REQUIRED = {
 
 
 def with_keywords(
-    label: str, stored: StoredLayer, overrides: Mapping[str, Any], call: str
+    label: str, stored: StoredLayer, overrides: Record, call: str
 ) -> tuple[StoredLayer, dict[str, Any]]:
     """A Keras layer as Keras's keywords among the `overrides` have it, and the other overrides.
 
@@ -57,8 +56,8 @@ def arguments_of(
     label: str,
     info: LayerInfo,
     stored: StoredLayer,
-    overrides: Mapping[str, Any],
-    defaults: Mapping[str, Any],
+    overrides: Record,
+    defaults: Record,
 ) -> dict[str, Any]:
     """The `overrides` win over the file, and the file over the `defaults`."""
     fields, accepted = asdict(info), _accepted(info, stored)
@@ -97,15 +96,15 @@ def _accepted(info: LayerInfo, stored: StoredLayer) -> list[str]:
     return accepted
 
 
-def _recorded_clip(value: Any) -> Any:
-    _checks.clip_bounds(value)
+def _recorded_clip(value: object) -> object:
+    checks.clip_bounds(value)
     return value
 
 
 _RECORDED = {
-    "batch_first": lambda value: _checks.flag("batch_first", _FLAGS.get(value, value)),
-    "dropout": lambda value: _checks.probability("dropout", value),
-    "nonlinearity": lambda value: _checks.choice("nonlinearity", value, ("tanh", "relu")),
-    "dtype": lambda value: DTYPES[_checks.choice("dtype", value, [d.name for d in FLOATS])],
+    "batch_first": lambda value: checks.flag("batch_first", _FLAGS.get(value, value)),
+    "dropout": lambda value: checks.probability("dropout", value),
+    "nonlinearity": lambda value: checks.choice("nonlinearity", value, ("tanh", "relu")),
+    "dtype": lambda value: DTYPES[checks.choice("dtype", value, [d.name for d in FLOATS])],
     "cell_clip": _recorded_clip,
 }

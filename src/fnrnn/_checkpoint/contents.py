@@ -67,7 +67,8 @@ class LayerInfo:
     """A recurrent layer or cell in a file. Pass its `name` to `fnrnn.load`.
 
     `kind` is the name of its class: "RNN", "GRU", "LSTM", "RNNCell", "GRUCell" or "LSTMCell". The
-    other fields are PyTorch's constructor arguments. A cell has one layer and one direction.
+    other fields are PyTorch's constructor arguments: `input_size`, `hidden_size`, `num_layers`,
+    `bidirectional`, `proj_size` and `bias`. A cell has one layer and one direction.
     """
 
     name: str
@@ -78,6 +79,11 @@ class LayerInfo:
     bidirectional: bool = False
     proj_size: int = 0
     bias: bool = True
+
+
+def direction_count(bidirectional: object) -> int:
+    """PyTorch takes any truth value for `bidirectional`."""
+    return 2 if bidirectional else 1
 
 
 def weight_shapes(info: LayerInfo) -> dict[str, tuple[int, ...]]:
@@ -105,8 +111,8 @@ class Keywords(NamedTuple):
     """
 
     taken: tuple[str, ...]
-    assumed: Mapping[str, Any]
-    apply: Callable[[Mapping[str, Any]], "StoredLayer"]
+    assumed: Record
+    apply: Callable[[Record], "StoredLayer"]
 
 
 class Order(NamedTuple):
@@ -174,7 +180,7 @@ class Contents:
     problem: str | None = None
     constants: Collection[str] = ()
 
-    def with_ties(self, metadata: Mapping[str, Any]) -> "Contents":
+    def with_ties(self, metadata: Record) -> "Contents":
         """Safetensors' `save_model` notes each name that it drops, with the name that it keeps."""
         tensors, aliases = dict(self.tensors), dict(self.aliases)
         for dropped, kept in metadata.items():
@@ -192,7 +198,7 @@ def unique(name: str | bytes, taken: Collection[str]) -> str:
     return name
 
 
-def as_sizes(values: Any, what: str) -> tuple[int, ...]:
+def as_sizes(values: object, what: str) -> tuple[int, ...]:
     """Check a shape or strides that a file claims."""
     if not (
         isinstance(values, tuple | list)

@@ -2,9 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
 
 import numpy as np
 
@@ -14,16 +12,18 @@ from fnrnn._checkpoint.contents import (
     FLOATS,
     Contents,
     LayerInfo,
+    Record,
     Refused,
     Stored,
     StoredLayer,
     Tensors,
+    direction_count,
     parsing,
     weight_shapes,
 )
 from fnrnn._errors import ShapeError
+from fnrnn._models.paths import joined
 from fnrnn._nnx import default_state
-from fnrnn._nnx.leaves import joined
 
 _PARAMETER = re.compile(
     r"(?:(?P<prefix>.*)[._/])??"
@@ -54,14 +54,14 @@ def other_tensors(contents: Contents, layer: StoredLayer) -> list[str]:
     """The tensors under a layer's prefix that are not its weights, such as those of a norm."""
     if contents.layers:
         return []
-    own = {joined(layer.name, key) for key in layer.weights} | set(contents.constants)
+    expected = {joined(layer.name, key) for key in layer.weights} | set(contents.constants)
     if layer.equations:
-        own |= variants.tensor_names(layer.name)
+        expected |= variants.tensor_names(layer.name)
     absent = {key: Refused(reason) for key, reason in contents.elsewhere.items()}
     return [
         key
         for key in wrappers.resolve(contents.tensors | contents.aliases | absent)
-        if key not in own
+        if key not in expected
         and (not layer.name or key.startswith(f"{layer.name}."))
         and not ((match := _PARAMETER.fullmatch(key)) and (match["prefix"] or "") == layer.name)
     ]
@@ -100,7 +100,7 @@ def _with_record(layer: StoredLayer, contents: Contents) -> StoredLayer:
         layer = replace(layer, surplus="has hooks, which may change what it computes")
     if not (record.get("default_state") and info):
         return layer
-    count, weights = info.num_layers * (1 + info.bidirectional), dict(layer.weights)
+    count, weights = info.num_layers * direction_count(info.bidirectional), dict(layer.weights)
     for key in default_state.NAMES[: 2 if info.kind == "LSTM" else 1]:
         tensor = contents.tensors.get(joined(layer.name, key))
         if not isinstance(tensor, Stored) or len(tensor.shape) != 3:
@@ -130,7 +130,7 @@ def _groups(tensors: Tensors) -> dict[str, Tensors]:
     return groups
 
 
-def _assemble(name: str, tensors: Tensors, record: Mapping[str, Any]) -> StoredLayer:
+def _assemble(name: str, tensors: Tensors, record: Record) -> StoredLayer:
     weights = {}
     for key, tensor in tensors.items():
         if isinstance(tensor, Refused):
@@ -145,7 +145,7 @@ def _assemble(name: str, tensors: Tensors, record: Mapping[str, Any]) -> StoredL
         return StoredLayer(name, problem="PyTorch has no layer with such a weight_hr")
     info = LayerInfo(
         name,
-        layout.mode.partition("_")[0].upper() + "Cell" * is_cell,
+        layout.mode.partition("_")[0].upper() + ("Cell" if is_cell else ""),
         layout.input_size,
         layout.hidden_size,
         layout.num_layers,

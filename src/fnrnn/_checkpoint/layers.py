@@ -2,18 +2,24 @@
 
 from collections.abc import Mapping
 from functools import reduce
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
-from fnrnn import _checks, _flax, _nnx, _recurrent
+from fnrnn import _nnx
+from fnrnn._base import checks
+from fnrnn._base.warning import warn
+from fnrnn._checkpoint.contents import Record
 from fnrnn._errors import CheckpointError, ShapeError
+from fnrnn._models.walk import index
+from fnrnn._modules.any_cell import is_overridden
 from fnrnn._nnx import default_state
 from fnrnn._nnx.base import Weighted
-from fnrnn._nnx.leaves import index
 
 _CELL = ("input_size", "hidden_size", "bias")
 _STACK = (*_CELL, "num_layers", "batch_first", "dropout", "bidirectional")
@@ -30,12 +36,12 @@ TORCH_ARGUMENTS = {
 }
 
 
-def find_kind(module: Any, library: Any = _nnx) -> str | None:
+def find_kind(module: object, library: ModuleType = _nnx) -> str | None:
     """Which of the seven classes in `library` a module is an instance of."""
     return next((k for k in TORCH_ARGUMENTS if isinstance(module, getattr(library, k))), None)
 
 
-def kind_of(layer: Any) -> str:
+def kind_of(layer: object) -> str:
     """The kind of one of our layers."""
     if kind := find_kind(layer):
         return kind
@@ -45,44 +51,47 @@ def kind_of(layer: Any) -> str:
     )
 
 
-def describe_type(value: Any) -> str:
+def describe_type(value: object) -> str:
     """A class's name with its package, which tells PyTorch's GRU from ours."""
     return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
 
 
-def arguments_of(module: Any, kind: str) -> dict[str, Any]:
+def arguments_of(module: object, kind: str) -> dict[str, Any]:
     """PyTorch's constructor arguments, from one of its modules or one of ours."""
     return {name: getattr(module, name) for name in TORCH_ARGUMENTS[kind]}
 
 
-def config_of(layer: Any) -> dict[str, Any]:
+def config_of(layer: Weighted) -> dict[str, Any]:
     """The kind of one of our layers, and the constructor arguments that decide its numbers."""
     kind = kind_of(layer)
     config = {"kind": kind, **arguments_of(layer, kind)}
     if layer.dtype is not None:
         config["dtype"] = np.dtype(layer.dtype).name
-    if bounds := _checks.clip_bounds(getattr(layer, "cell_clip", None)):
-        config["cell_clip"] = bounds if isinstance(layer.cell_clip, tuple) else bounds[1]
+    clip = getattr(layer, "cell_clip", None)
+    if bounds := checks.clip_bounds(clip):
+        config["cell_clip"] = bounds if isinstance(clip, tuple) else bounds[1]
     return config
 
 
-def additions(layer: Any) -> str | None:
+def additions(layer: nnx.Module) -> str | None:
     """What one of our layers has that PyTorch's class of the same name lacks."""
     if default_state.has_one(layer):
         return "a default state"
-    own = layer._layout.shapes() if isinstance(layer, Weighted) else ()
+    standard = layer._layout.shapes() if isinstance(layer, Weighted) else ()
     leaves = index(layer).leaves.values()
-    if others := [leaf.name for leaf in leaves if leaf.name not in own and not leaf.is_transient]:
+    if others := [
+        leaf.name for leaf in leaves if leaf.name not in standard and not leaf.is_transient
+    ]:
         return f"the arrays {', '.join(others)}"
-    return "its own __call__" if _recurrent.is_overridden(layer) else None
+    return "its own __call__" if is_overridden(layer) else None
 
 
-def weights_of(layer: Any) -> dict[str, np.ndarray]:
+def weights_of(layer: Weighted) -> dict[str, np.ndarray]:
     """A copy of a layer's parameters on the host, in PyTorch's order."""
     return {name: np.array(value, order="C") for name, value in layer.state_dict().items()}
 
 
-def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Mapping[str, Any]) -> Any:
+def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Record) -> Weighted:
     """Make a recurrent layer that holds `weights`, without drawing random ones first."""
     arguments = dict(arguments)
     rngs = arguments.pop("rngs", None)
@@ -106,17 +115,18 @@ def build(kind: str, weights: Mapping[str, np.ndarray], arguments: Mapping[str, 
     return layer
 
 
-def set_default_state(layer: Any, weights: Mapping[str, np.ndarray], dtype: Any) -> None:
+def set_default_state(
+    layer: nnx.Module, weights: Mapping[str, np.ndarray], dtype: DTypeLike
+) -> None:
     """Give a layer the state that is among its stored weights, if one is."""
     for name in default_state.NAMES:
         if name in weights:
-            layer.has_default_state = True
-            setattr(layer, name, nnx.Param(rounded(name, weights[name], dtype)))
+            default_state.set_part(layer, name, rounded(name, weights[name], dtype))
 
 
-def rounded(name: str, array: np.ndarray, dtype: Any) -> jax.Array:
+def rounded(name: str, array: np.ndarray, dtype: DTypeLike) -> jax.Array:
     """A weight on the device."""
-    if problem := _checks.narrowing_problem(array, jax.dtypes.canonicalize_dtype(dtype)):
+    if problem := checks.narrowing_problem(array, jax.dtypes.canonicalize_dtype(dtype)):
         raise CheckpointError(f"{name} {problem}. Give a wider param_dtype.")
     return jnp.array(array, dtype)
 
@@ -127,7 +137,7 @@ def storage_dtype(weights: Mapping[str, np.ndarray]) -> np.dtype:
         exact = np.dtype(reduce(jnp.promote_types, {array.dtype for array in weights.values()}))
     available = np.dtype(jax.dtypes.canonicalize_dtype(exact))
     if available != exact:
-        _flax.warn(
+        warn(
             f"The weights are {exact}, and are rounded to {available} because jax_enable_x64 is "
             'off. To keep them, call jax.config.update("jax_enable_x64", True) first.'
         )

@@ -1,19 +1,22 @@
 """Reading tensors and single layers from files. None of it needs PyTorch."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fnrnn import _checks, _flax
+from fnrnn._base import checks
+from fnrnn._base.warning import warn
 from fnrnn._checkpoint import layers, variants, wrappers
 from fnrnn._checkpoint.arguments import arguments_of, with_keywords
-from fnrnn._checkpoint.contents import Contents, LayerInfo, Refused, Stored, StoredLayer
+from fnrnn._checkpoint.contents import Contents, LayerInfo, Record, Refused, Stored, StoredLayer
 from fnrnn._checkpoint.discovery import find_layers, other_tensors, shown_names
 from fnrnn._checkpoint.formats import Source, open_checkpoint, title
 from fnrnn._errors import CheckpointError
+from fnrnn._nnx.base import Weighted
+from fnrnn._nnx.recurrent import Recurrent
 
 _MOST_LISTED = 50
 
@@ -33,7 +36,7 @@ def read_tensors(path: Source) -> dict[str, np.ndarray]:
         tensors = contents.tensors.items()
         arrays = {name: tensor.read() for name, tensor in tensors if isinstance(tensor, Stored)}
     if refused := [f"{name!r} {t.reason}" for name, t in tensors if isinstance(t, Refused)]:
-        _flax.warn(f"Some tensors of {title(path)} are left out: {_join(refused, '; ')}.")
+        warn(f"Some tensors of {title(path)} are left out: {_join(refused, '; ')}.")
     return arrays
 
 
@@ -50,9 +53,9 @@ def list_layers(path: Source) -> list[LayerInfo]:
         if layer.info:
             infos.append(replace(layer.info, name=name))
         else:
-            _flax.warn(f"{title(path)}: {_cannot_load(name, layer)}")
+            warn(f"{title(path)}: {_cannot_load(name, layer)}")
     for remark in _remarks(contents, found):
-        _flax.warn(f"{title(path)}: {remark}")
+        warn(f"{title(path)}: {remark}")
     return infos
 
 
@@ -91,19 +94,19 @@ def load(path: Source, name: str | None = None, *, strict: bool = True, **overri
 class Loaded(NamedTuple):
     """A layer, and the settings that neither the file nor the caller gave."""
 
-    layer: Any
+    layer: Weighted | Recurrent
     info: LayerInfo
     assumed: list[str]
 
 
 def load_layer(
-    path: Source, name: str | None, keywords: Mapping[str, Any], any_layout: bool = False
+    path: Source, name: str | None, keywords: Record, any_layout: bool = False
 ) -> Loaded:
     """The body of `load`. A caller that makes its own inputs can take `any_layout`."""
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string or None, but got {layers.describe_type(name)}.")
     overrides = dict(keywords)
-    strict = _checks.flag("strict", overrides.pop("strict", True))
+    strict = checks.flag("strict", overrides.pop("strict", True))
     source = repr(title(path)) if isinstance(path, str | os.PathLike) else "file"
     with open_checkpoint(path) as contents:
         if contents.problem:
@@ -124,7 +127,7 @@ def load_layer(
             layer = layers.build(stored.info.kind, weights, arguments)
             assumed = [k for k in layers.TORCH_ARGUMENTS[stored.info.kind] if k not in arguments]
     for note in stored.notes:
-        _flax.warn(f"{title(path)}: {label} {note}")
+        warn(f"{title(path)}: {label} {note}")
     return Loaded(layer.eval(), stored.info, assumed)
 
 
@@ -186,5 +189,6 @@ def _cannot_load(name: str, layer: StoredLayer) -> str:
 
 
 def _join(phrases: Sequence[str], separator: str) -> str:
-    more = [f"and {len(phrases) - _MOST_LISTED} more"] * (len(phrases) > _MOST_LISTED)
-    return separator.join([*phrases[:_MOST_LISTED], *more])
+    if len(phrases) > _MOST_LISTED:
+        phrases = [*phrases[:_MOST_LISTED], f"and {len(phrases) - _MOST_LISTED} more"]
+    return separator.join(phrases)

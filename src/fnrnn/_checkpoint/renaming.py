@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from fnrnn._checkpoint import wrappers
-from fnrnn._nnx.leaves import joined
+from fnrnn._models.paths import joined
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 

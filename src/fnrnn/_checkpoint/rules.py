@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
-from fnrnn._nnx.leaves import flax_class
+from fnrnn._models.walk import flax_class
 
 
 class Form(NamedTuple):
@@ -86,7 +86,7 @@ _RULES: dict[type, Callable[[Any], Rule | None]] = {
 }
 
 
-def rule_of(module: Any) -> Rule | None:
+def rule_of(module: object) -> Rule | None:
     """None for a layer of Flax's whose arrays have no known place in PyTorch."""
     for cls, rule in _RULES.items():
         if isinstance(module, cls):

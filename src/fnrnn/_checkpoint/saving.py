@@ -9,24 +9,26 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from flax import nnx
 
+from fnrnn._base.optional import require
 from fnrnn._checkpoint import layers, records, variants
 from fnrnn._checkpoint.contents import Record
-from fnrnn._checkpoint.formats import Source, metadata, onnx_writer, safetensors
+from fnrnn._checkpoint.formats import Source, metadata, safetensors
+from fnrnn._checkpoint.formats.onnx import writer as onnx_writer
 from fnrnn._checkpoint.renaming import Rename
 from fnrnn._checkpoint.slots import Slots
 from fnrnn._checkpoint.state import arrays_of, keyed_slots
 from fnrnn._checkpoint.torch_modules import as_tensor
-from fnrnn._optional import require
+from fnrnn._nnx.base import Weighted
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".onnx")
 
 
-def save(layer: Any, path: Source, rename: Rename = None) -> None:
+def save(layer: nnx.Module, path: Source, rename: Rename = None) -> None:
     """Write a recurrent layer, a cell or a whole NNX model in the format that the suffix names.
 
     The file appears whole or not at all, and a failure leaves an existing one as it was.
@@ -46,7 +48,7 @@ def save(layer: Any, path: Source, rename: Rename = None) -> None:
     suffix = _suffix(path)
     if suffix != ".safetensors":
         variants.refuse(layer, f"written as {suffix}", "Save it as .safetensors.")
-    is_layer = layers.find_kind(layer) not in (None, "GELU") and rename is None
+    is_layer = isinstance(layer, Weighted) and rename is None
     additions = layers.additions(layer) if is_layer else None
     is_plain = is_layer and not additions
     if suffix == ".onnx" and not is_plain:
@@ -55,7 +57,7 @@ def save(layer: Any, path: Source, rename: Rename = None) -> None:
             f"An .onnx file holds one of fnrnn's layers or cells, with no rename, but got {found}. "
             "Save it as .safetensors, .pt or .pth."
         )
-    if is_plain:
+    if is_plain and isinstance(layer, Weighted):
         weights, recorded = layers.weights_of(layer), {"": records.record_of(layer)}
     else:
         weights, recorded = _of_model(layer, rename)
@@ -68,7 +70,7 @@ def save(layer: Any, path: Source, rename: Rename = None) -> None:
         write(file, weights)
 
 
-def _suffix(path: Any) -> str:
+def _suffix(path: Source) -> str:
     if isinstance(path, str | os.PathLike):
         name = os.fspath(path)
     elif hasattr(path, "write") and not isinstance(path, io.TextIOBase):
@@ -90,14 +92,16 @@ def _of_model(model: nnx.Module, rename: Rename) -> tuple[dict[str, np.ndarray],
             f"layer must have arrays, but a {type(model).__name__} has no weights to save."
         )
     modules = records.by_prefix(slots, keyed.items())
-    return arrays_of(keyed), {prefix: records.record_of(own) for prefix, own in modules.items()}
+    return arrays_of(keyed), {
+        prefix: records.record_of(module) for prefix, module in modules.items()
+    }
 
 
 def _write_state_dict(
     file: IO[bytes], weights: Mapping[str, np.ndarray], strings: Mapping[str, str]
 ) -> None:
     torch = require("torch", "Writing a .pt file")
-    tensors = {id(array): as_tensor(array, torch) for array in weights.values()}  # Ties stay.
+    tensors = {id(array): as_tensor(array) for array in weights.values()}  # Ties stay.
     state = OrderedDict((name, tensors[id(array)]) for name, array in weights.items())
     # PyTorch keeps its own modules' versions here, and hands each module its entry unread.
     vars(state)["_metadata"] = OrderedDict({"": dict(strings)})

@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from fnrnn._checkpoint import layers, wrappers
 from fnrnn._checkpoint.rules import SAME, Form, rule_of
-from fnrnn._nnx.leaves import Leaf, flax_class, index, joined
+from fnrnn._models.paths import attribute, joined
+from fnrnn._models.walk import Leaf, flax_class, index
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Slot:
         first, *others = self._shapes()
         return (first[0] + sum(other[0] for other in others), *first[1:]) if others else first
 
-    def join(self, arrays: Sequence[Any]) -> np.ndarray:
+    def join(self, arrays: Sequence[ArrayLike]) -> np.ndarray:
         """The tensor, from an array for each leaf."""
         parts = [form.to_torch(np.asarray(a)) for form, a in zip(self.forms, arrays, strict=True)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -52,7 +53,7 @@ class Slots:
         ruled: Those that a rule gives, also for a layer inside another that has a rule.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nnx.Module) -> None:
         if not isinstance(model, nnx.Module):
             raise TypeError(f"model must be an nnx.Module, but got {layers.describe_type(model)}.")
         self.modules, self.leaves = index(model)
@@ -100,15 +101,7 @@ class Slots:
     def _ruled(self) -> Iterator[tuple[str, Slot]]:
         for path, module in self.modules.items():
             for name, forms in (rule_of(module) or {}).items():
-                own = [joined(path, key) for key in forms]
-                if all(key in self.leaves for key in own):
-                    leaves = tuple(self.leaves[key] for key in own)
+                names = [joined(path, key) for key in forms]
+                if all(key in self.leaves for key in names):
+                    leaves = tuple(self.leaves[key] for key in names)
                     yield joined(path, name), Slot(leaves, tuple(forms.values()))
-
-
-def owner(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def attribute(name: str) -> str:
-    return name.rpartition(".")[2]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fnrnn._checkpoint.contents import Stored, StoredLayer
+from fnrnn._checkpoint.contents import Stored, StoredLayer, direction_count
 from fnrnn._nnx import default_state
 
 
@@ -14,7 +14,7 @@ def stacked(name: str, layers: Sequence[StoredLayer]) -> StoredLayer | None:
     first = layers[0].info
     if first is None or any(layer.problem or layer.equations for layer in layers):
         return None
-    above = replace(first, input_size=(1 + first.bidirectional) * first.hidden_size)
+    above = replace(first, input_size=direction_count(first.bidirectional) * first.hidden_size)
     for layer in layers[1:]:
         if (layer.info, layer.settings) != (replace(above, name=layer.name), layers[0].settings):
             return None
@@ -24,7 +24,9 @@ def stacked(name: str, layers: Sequence[StoredLayer]) -> StoredLayer | None:
         for key, weight in layer.weights.items()
     }
     for key in weights.keys() & default_state.NAMES:
-        given = {i: own.weights[key].read() for i, own in enumerate(layers) if key in own.weights}
+        given = {
+            i: part.weights[key].read() for i, part in enumerate(layers) if key in part.weights
+        }
         if len({array.shape[1] for array in given.values()} - {1}) > 1:
             return None
         zeros = np.zeros_like(max(given.values(), key=np.size))

@@ -1,6 +1,6 @@
 """A whole NNX model as the state dict of its PyTorch original."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 import numpy as np
@@ -51,7 +51,7 @@ def keyed_slots(slots: Slots, rename: Rename) -> dict[str, Slot]:
 
 def arrays_of(slots: dict[str, Slot]) -> dict[str, np.ndarray]:
     """A copy of each slot's tensor. The names of a shared variable share one."""
-    made: dict[Any, np.ndarray] = {}
+    made: dict[Hashable, np.ndarray] = {}
     arrays = {}
     for key, slot in slots.items():
         values = [leaf.value for leaf in slot.leaves]

@@ -1,21 +1,29 @@
 """Live PyTorch modules to ours and back."""
 
+from __future__ import annotations
+
 import copy
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from flax import nnx
 
-from fnrnn import _checks, _nnx
+from fnrnn import _nnx
+from fnrnn._base import checks
+from fnrnn._base.optional import require
 from fnrnn._checkpoint import layers, variants, wrappers
 from fnrnn._checkpoint.contents import DTYPES, LayerInfo, Refused, Stored, Tensors, weight_shapes
 from fnrnn._errors import CheckpointError
-from fnrnn._nnx.leaves import index
-from fnrnn._optional import require
+from fnrnn._models.walk import index
+from fnrnn._nnx.base import Weighted
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
 
 
-def from_torch(module: Any, rngs: nnx.Rngs | None = None) -> Any:
+def from_torch(module: Module, rngs: nnx.Rngs | None = None) -> Any:
     """Copy a PyTorch `RNN`, `GRU`, `LSTM`, one of their cells, or `GELU`.
 
     The configuration, dtype and training mode carry over. A weight under weight norm, pruning or
@@ -39,7 +47,7 @@ def from_torch(module: Any, rngs: nnx.Rngs | None = None) -> Any:
     torch = require("torch", "from_torch")
     from fnrnn._checkpoint import torch_subclasses  # It imports torch.
 
-    wrapper, module = module, unwrap(module, torch)
+    wrapper, module = module, unwrap(module)
     kind = layers.find_kind(module, torch.nn)
     if kind is None:
         raise TypeError(
@@ -48,7 +56,7 @@ def from_torch(module: Any, rngs: nnx.Rngs | None = None) -> Any:
             "TorchScript module, fnrnn.load."
         )
     layer = standard_copy(module, kind, rngs)
-    code = torch_subclasses.own_code(module, kind)
+    code = torch_subclasses.added_code(module, kind)
     if others := torch_subclasses.other_tensors(module, index(layer).leaves):
         lost = f"also holds {', '.join(others)}"
     elif wrapper is not module and torch_subclasses.has_hooks(wrapper):
@@ -64,21 +72,21 @@ def from_torch(module: Any, rngs: nnx.Rngs | None = None) -> Any:
     )
 
 
-def standard_copy(module: Any, kind: str, rngs: nnx.Rngs | None = None) -> Any:
+def standard_copy(module: Module, kind: str, rngs: nnx.Rngs | None = None) -> Weighted | _nnx.GELU:
     """Our layer with the settings and weights of the module's base class, whatever else it has."""
-    torch, arguments = require("torch", "from_torch"), layers.arguments_of(module, kind)
+    arguments = layers.arguments_of(module, kind)
     if kind == "GELU":
         return _nnx.GELU(**arguments)
     # PyTorch takes any truth value for these.
     arguments |= {k: bool(arguments[k]) for k in ("bidirectional", "batch_first") if k in arguments}
     sizes = {key: value for key, value in arguments.items() if key in LayerInfo.__annotations__}
-    weights = _weights(module, list(weight_shapes(LayerInfo("", kind, **sizes))), torch)
+    weights = _weights(module, list(weight_shapes(LayerInfo("", kind, **sizes))))
     layer = layers.build(kind, weights, {**arguments, "rngs": rngs})
     layer.deterministic = not module.training
     return layer
 
 
-def to_torch(layer: Any) -> Any:
+def to_torch(layer: nnx.Module) -> Any:
     """Copy one of fnrnn's NNX modules to a PyTorch module on the CPU.
 
     The configuration, the parameters' dtype and the training mode carry over.
@@ -95,22 +103,23 @@ def to_torch(layer: Any) -> Any:
         )
     torch = require("torch", "to_torch")
     arguments = layers.arguments_of(layer, kind)
-    if kind == "GELU":
+    if not isinstance(layer, Weighted):
         return torch.nn.GELU(**arguments)
-    if getattr(layer, "cell_clip", None) is not None:
+    if (clip := getattr(layer, "cell_clip", None)) is not None:
         raise ValueError(
-            f"PyTorch's {kind} has no cell_clip, but the layer has cell_clip={layer.cell_clip}. "
+            f"PyTorch's {kind} has no cell_clip, but the layer has cell_clip={clip}. "
             "Set layer.cell_clip = None to convert it without."
         )
     # On the meta device nothing is drawn, so PyTorch's random state stays as it was.
     module = getattr(torch.nn, kind)(**arguments, device="meta")
-    weights = {name: as_tensor(array, torch) for name, array in layers.weights_of(layer).items()}
+    weights = {name: as_tensor(array) for name, array in layers.weights_of(layer).items()}
     module.load_state_dict(weights, assign=True)
     return module.train(not layer.deterministic)
 
 
-def as_tensor(array: np.ndarray, torch: Any) -> Any:
+def as_tensor(array: np.ndarray) -> Tensor:
     """A tensor that shares the array's memory."""
+    torch = require("torch", "Making a tensor")
     if array.dtype == DTYPES["bfloat16"]:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -121,7 +130,7 @@ def as_stored(value: Any) -> Stored | Refused:
     if getattr(value, "is_meta", False):
         return Refused("is on the meta device, so it has no values")
     try:
-        stored = Stored.of(np.asarray(_checks.array("it", value)))
+        stored = Stored.of(np.asarray(checks.array("it", value)))
     except TypeError:
         return Refused(f"must be a dense, unquantised array, but is {layers.describe_type(value)}")
     if hasattr(value, "data_ptr") and stored.nbytes:
@@ -131,26 +140,33 @@ def as_stored(value: Any) -> Stored | Refused:
     return stored
 
 
-def unwrap(module: Any, torch: Any) -> Any:
+def unwrap(
+    module: Module,
+) -> Module:
+    """The module inside `DataParallel` and `torch.compile`."""
+    torch = require("torch", "Unwrapping a module")
     parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     while isinstance(module, parallel) or hasattr(module, "_orig_mod"):
-        module = module.module if isinstance(module, parallel) else module._orig_mod
+        module = module.get_submodule("module" if isinstance(module, parallel) else "_orig_mod")
     return module
 
 
-def _weights(module: Any, names: list[str], torch: Any) -> dict[str, np.ndarray]:
+def _weights(module: Module, names: list[str]) -> dict[str, np.ndarray]:
+    torch = require("torch", "from_torch")
     # Pruning and the older weight norm refresh a weight's attribute only in a forward pass, so it
     # is stale after an optimiser step. Their parts are not.
-    own = [*module.named_parameters("", False, False), *module.named_buffers("", False, False)]
-    tensors: Tensors = wrappers.resolve({name: as_stored(value) for name, value in own})
+    direct = [*module.named_parameters("", False, False), *module.named_buffers("", False, False)]
+    tensors: Tensors = wrappers.resolve({name: as_stored(value) for name, value in direct})
     weights = {}
     for name in names:
         if torch.nn.utils.parametrize.is_parametrized(module, name):
             # A copy in eval mode, because spectral norm updates itself whenever it is read.
-            tensor = as_stored(copy.deepcopy(module.parametrizations[name]).eval()())
+            tensor = as_stored(
+                copy.deepcopy(module.get_submodule(f"parametrizations.{name}")).eval()()
+            )
         else:
             tensor = tensors.get(name) or as_stored(getattr(module, name, None))
         if isinstance(tensor, Refused):
             raise CheckpointError(f"The module's {name} {tensor.reason}.")
-        weights[name] = _checks.float_array(name, tensor.read())
+        weights[name] = checks.float_array(name, tensor.read())
     return weights

@@ -17,12 +17,14 @@ from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from fnrnn._base.types import PyTree, PyTreeDef
 from fnrnn._checkpoint import wrappers
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _STEPS, _BATCH = 3, 2
 # Large, so that a hook which clips gradients has something to clip.
 _COTANGENT_SCALE = 1e3
+_Outcome = tuple[PyTreeDef, list[torch.Tensor], Counter[str]]
 
 
 def other_tensors(module: torch.nn.Module, weights: Collection[str]) -> list[str]:
@@ -38,7 +40,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
-def own_code(module: torch.nn.Module, kind: str) -> str | None:
+def added_code(module: torch.nn.Module, kind: str) -> str | None:
     """What it runs that its base class does not."""
     base = getattr(torch.nn, kind)
     methods = ("__call__", "forward", "permute_hidden")
@@ -68,7 +70,7 @@ def acts_like(module: torch.nn.Module, plain: torch.nn.Module) -> bool:
             submodule.training = mode
 
 
-def _inputs(plain: Any, like: torch.Tensor) -> Iterator[tuple[Any, ...]]:
+def _inputs(plain: torch.nn.Module, like: torch.Tensor) -> Iterator[tuple[PyTree, ...]]:
     width = getattr(plain, "input_size", 5)
     is_stack = isinstance(plain, torch.nn.RNNBase)
     x = torch.randn(*((_STEPS, _BATCH) if is_stack else (_BATCH,)), width).to(like)
@@ -79,7 +81,7 @@ def _inputs(plain: Any, like: torch.Tensor) -> Iterator[tuple[Any, ...]]:
         yield x, results[1] if is_stack else results
 
 
-def _run(module: Any, inputs: tuple[Any, ...]) -> tuple[Any, list[torch.Tensor], Counter[str]]:
+def _run(module: torch.nn.Module, inputs: tuple[PyTree, ...]) -> _Outcome:
     """The results' structure, their values and the inputs' gradients, and the operations."""
     inputs = jax.tree.map(lambda tensor: tensor.clone().requires_grad_(), inputs)
     sources = jax.tree.leaves(inputs)
@@ -109,7 +111,7 @@ def _operations(results: list[torch.Tensor], sources: list[torch.Tensor]) -> Cou
     return Counter(node.name() for node in reached)
 
 
-def _agree(ours: Any, theirs: Any) -> bool:
+def _agree(ours: _Outcome, theirs: _Outcome) -> bool:
     (structure, tensors, operations), (other_structure, others, other_operations) = ours, theirs
     if (structure, operations) != (other_structure, other_operations):
         return False

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
-from fnrnn import _checks, _ops, _recurrent
+from fnrnn import _ops
+from fnrnn._base import checks
 from fnrnn._cells.cell import state_dtype
 from fnrnn._checkpoint import layers
 from fnrnn._checkpoint.contents import (
@@ -18,8 +19,10 @@ from fnrnn._checkpoint.contents import (
     Tensors,
     weight_shapes,
 )
+from fnrnn._models.paths import joined
+from fnrnn._modules.any_cell import cells_of
+from fnrnn._modules.arguments import check_merge
 from fnrnn._nnx import Recurrent
-from fnrnn._nnx.leaves import joined
 from fnrnn._nnx.variant import ACTIVATIONS, USUAL, Activation, Equations, VariantCell
 
 OPTIONS = ("batch_first", "param_dtype", "precision", "implementation", "checkpoint_every", "rngs")
@@ -43,39 +46,40 @@ def computing(layer: StoredLayer, equations: Sequence[Equations], order: Order) 
     return replace(layer, settings={**layer.settings, **settings})
 
 
-def build(stored: StoredLayer, weights: Mapping[str, np.ndarray], arguments: Any) -> Recurrent:
+def build(stored: StoredLayer, weights: Mapping[str, np.ndarray], arguments: Record) -> Recurrent:
     """Make the layer. `arguments` are among `OPTIONS`."""
     dtype = arguments.get("param_dtype") or layers.storage_dtype(weights)
-    dtype = _checks.float_dtype("param_dtype", dtype)
+    dtype = checks.float_dtype("param_dtype", dtype)
     precision, cells = _ops.check_precision(arguments.get("precision")), []
     for equations, suffix in zip(stored.equations, _DIRECTIONS.values(), strict=False):
         names = {new: old + suffix for old, new in _ATTRIBUTES.items() if old + suffix in weights}
-        own = {new: layers.rounded(old, weights[old], dtype) for new, old in names.items()}
-        cells.append(VariantCell(equations, own, precision))
+        arrays = {new: layers.rounded(old, weights[old], dtype) for new, old in names.items()}
+        cells.append(VariantCell(equations, arrays, precision))
     options = arguments.keys() & {"batch_first", "implementation", "checkpoint_every"}
     layer = Recurrent(*cells, **stored.order._asdict(), **{key: arguments[key] for key in options})
     layers.set_default_state(layer, weights, state_dtype(dtype))
     return layer
 
 
-def is_variant(layer: Any) -> bool:
-    cells = _recurrent.cells_of(layer) if isinstance(layer, Recurrent) else [None]
+def is_variant(layer: object) -> TypeGuard[Recurrent]:
+    cells = cells_of(layer) if isinstance(layer, Recurrent) else [None]
     return all(isinstance(cell, VariantCell) for cell in cells)
 
 
-def describe(layer: Any) -> str:
+def describe(layer: Recurrent) -> str:
     """Its kind, and what sets it apart from PyTorch's."""
-    own = [cell.equations for cell in _recurrent.cells_of(layer)]
-    phrases = [phrase for equations in own for phrase in equations.differences()]
+    directions = [cell.equations for cell in cells_of(layer)]
+    kind = directions[0].kind
+    phrases = [phrase for equations in directions for phrase in equations.differences()]
     if layer.reverse:
         phrases.append("only the reverse direction")
     if layer.merge != "concat":
         phrases.append(f"merge={layer.merge!r}")
     phrases = dict.fromkeys(phrases or ["other activations in each direction"])
-    return f"{'a' if own[0].kind == 'GRU' else 'an'} {own[0].kind} with {' and '.join(phrases)}"
+    return f"{'a' if kind == 'GRU' else 'an'} {kind} with {' and '.join(phrases)}"
 
 
-def refuse(layer: Any, action: str, advice: str) -> None:
+def refuse(layer: object, action: str, advice: str) -> None:
     """Raise if `layer` is a variant."""
     if is_variant(layer):
         raise ValueError(
@@ -96,17 +100,20 @@ def from_record(name: str, record: Record, tensors: Tensors) -> StoredLayer:
     if "weight_ih_l0" not in weights:
         return StoredLayer(name, problem="its weights were renamed, so load it with load_into")
     sizes = (weights[f"weight_{side}_l0"].shape[1] for side in ("ih", "hh"))
-    (kind,), is_both = {own.kind for own in equations}, {1: False, 2: True}[len(equations)]
+    (kind,), is_both = (
+        {direction.kind for direction in equations},
+        {1: False, 2: True}[len(equations)],
+    )
     info = LayerInfo(name, kind, *sizes, bidirectional=is_both, bias="bias_ih_l0" in weights)
     expected = weight_shapes(info) | {
         f"peepholes{suffix}": (3, info.hidden_size)
-        for own, suffix in zip(equations, _DIRECTIONS.values(), strict=False)
-        if own.has_peepholes
+        for direction, suffix in zip(equations, _DIRECTIONS.values(), strict=False)
+        if direction.has_peepholes
     }
     order = Order(
-        _checks.flag("reverse", record["reverse"]),
-        _recurrent.check_merge(record.get("merge", "concat")),
-        _checks.flag("keep_order", record.get("keep_order", True)),
+        checks.flag("reverse", record["reverse"]),
+        check_merge(record.get("merge", "concat")),
+        checks.flag("keep_order", record.get("keep_order", True)),
     )
     is_lone = order.reverse or not order.keep_order
     if expected != {key: weight.shape for key, weight in weights.items()} or (is_lone and is_both):
@@ -117,15 +124,17 @@ def from_record(name: str, record: Record, tensors: Tensors) -> StoredLayer:
 
 def tensor_names(name: str) -> set[str]:
     """All that the cells of a layer of this name may have in one of our files."""
-    return {joined(name, cell, own) for cell in _DIRECTIONS for own in _ATTRIBUTES.values()}
+    return {
+        joined(name, cell, attribute) for cell in _DIRECTIONS for attribute in _ATTRIBUTES.values()
+    }
 
 
-def _equations(record: Mapping[str, Any]) -> Equations:
+def _equations(record: Record) -> Equations:
     activations = tuple(
-        Activation(_checks.choice("an activation", name, ACTIVATIONS), float(alpha), float(beta))
+        Activation(checks.choice("an activation", name, ACTIVATIONS), float(alpha), float(beta))
         for (name, alpha, beta), _ in zip(record["activations"], USUAL[record["kind"]], strict=True)
     )
     clip = None if record["clip"] is None else float(record["clip"])
     flags = ("resets_first", "couples_gates", "has_peepholes")
-    own = {flag: _checks.flag(flag, record[flag]) for flag in flags}
-    return Equations(record["kind"], activations, clip=clip, **own)
+    settings = {flag: checks.flag(flag, record[flag]) for flag in flags}
+    return Equations(record["kind"], activations, clip=clip, **settings)

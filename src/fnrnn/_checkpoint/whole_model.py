@@ -1,30 +1,31 @@
 """Filling a whole NNX model from a PyTorch model's tensors."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fnrnn import _checks, _flax
+from fnrnn._base import checks
+from fnrnn._base.tables import printable
+from fnrnn._base.warning import warn
 from fnrnn._checkpoint import layers, records, wrappers
 from fnrnn._checkpoint.contents import Contents, Record, Refused, Stored, Tensors, parsing
 from fnrnn._checkpoint.formats import Source, is_source, metadata, open_checkpoint
 from fnrnn._checkpoint.renaming import Rename, renamer, suggestion
 from fnrnn._checkpoint.rules import rule_of
-from fnrnn._checkpoint.slots import Slot, Slots, attribute, owner
+from fnrnn._checkpoint.slots import Slot, Slots
 from fnrnn._checkpoint.torch_modules import as_stored
 from fnrnn._errors import CheckpointError
+from fnrnn._models.paths import attribute, owner
+from fnrnn._models.walk import Leaf
 from fnrnn._nnx.base import place_like
-from fnrnn._nnx.leaves import Leaf
-from fnrnn._tables import printable
 
 
 def load_into(
-    model: nnx.Module, path_or_tensors: Source | Mapping[str, Any], rename: Rename = None
+    model: nnx.Module, path_or_tensors: Source | Mapping[str, object], rename: Rename = None
 ) -> None:
     """Fill an NNX model whose attributes are named like those of a PyTorch model.
 
@@ -64,12 +65,12 @@ def load_into(
             f"module.state_dict(), but got {layers.describe_type(path_or_tensors)}."
         )
     for labels in matching.broken_ties():
-        _flax.warn(
+        warn(
             f"The checkpoint ties {printable(' and '.join(labels))}, but the model has separate "
             "parameters for them, which training will move apart. Share one variable."
         )
     if unfilled := matching.unfilled():
-        _flax.warn(
+        warn(
             f"The checkpoint has nothing for {printable(', '.join(unfilled))}, which the model "
             "keeps unchanged. If that is a constant, wrap it in nnx.Cache."
         )
@@ -78,7 +79,7 @@ def load_into(
     _seed_abstract_streams(model)
 
 
-def _flatten(tensors: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Stored | Refused]]:
+def _flatten(tensors: Mapping[str, object], prefix: str) -> Iterator[tuple[str, Stored | Refused]]:
     for key, value in tensors.items():
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}.")
@@ -86,7 +87,7 @@ def _flatten(tensors: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Sto
             yield f"{prefix}{key}", as_stored(value)
 
 
-def _records_in(tensors: Mapping[Any, Any], prefix: str) -> dict[str, Record]:
+def _records_in(tensors: Mapping[str, object], prefix: str) -> dict[str, Record]:
     """Those of a `.pt` file of ours that `torch.load` has read."""
     with parsing("the state dict's metadata"):
         found = metadata.decode(getattr(tensors, "_metadata", {}).get("", {}), prefix)
@@ -124,7 +125,9 @@ class _Matching:
         values = self._read()
         self._problems["unused"] += unused.values()
         self._problems["missing"] += missing
-        self._problems["no rule"] += self._without_rule([*missing, *map(self._renamed, unused)])
+        self._problems["no rule"] += self._without_rule(
+            [*missing, *filter(None, map(self._renamed, unused))]
+        )
         lines = [f"  {k}: {item}" for k in sorted(self._problems) for item in self._problems[k]]
         if self._rename is None and (mapping := suggestion(unused, missing)):
             lines.insert(0, f"They lie under a prefix: try rename={mapping!r}.")
@@ -161,14 +164,14 @@ class _Matching:
 
     def _unwrapped(self, tensors: Tensors) -> list[tuple[str, Stored | Refused]]:
         # A model may have variables of its own called w_g and w_v, which are then no weight norm.
-        own = set(map(attribute, self._slots.usual))
+        attributes = set(map(attribute, self._slots.usual))
 
         def is_placed(key: str) -> bool:
             name = self._renamed(key)
-            return name is None or attribute(name) in own
+            return name is None or attribute(name) in attributes
 
         tensors = wrappers.without_weight_drop(tensors, keep=is_placed)
-        plain = {key: tensor for key, tensor in tensors.items() if attribute(key) in own}
+        plain = {key: tensor for key, tensor in tensors.items() if attribute(key) in attributes}
         rest = wrappers.merge_parts({k: tensor for k, tensor in tensors.items() if k not in plain})
         return [*plain.items(), *rest.items()]
 
@@ -203,7 +206,7 @@ class _Matching:
         )
         return any(leaf.identity not in self._offered for leaf in needed)
 
-    def _without_rule(self, names: list[Any]) -> list[str]:
+    def _without_rule(self, names: Sequence[str]) -> list[str]:
         return list(dict(filter(None, map(self._slots.without_rule, names))).values())
 
     def _read(self) -> list[tuple[Leaf, np.ndarray]]:
@@ -213,7 +216,7 @@ class _Matching:
                 first, _, earlier = found.setdefault(leaf.identity, (label, leaf, array))
                 if earlier is not array and not np.array_equal(earlier, array, equal_nan=True):
                     self._problems["different, but for one variable"].append(f"{first} and {label}")
-                elif problem := _checks.narrowing_problem(array, leaf.value.dtype):
+                elif problem := checks.narrowing_problem(array, leaf.value.dtype):
                     self._problems["out of range"].append(f"{label} {problem}")
         return [(leaf, array) for _, leaf, array in found.values()]
 

@@ -50,7 +50,7 @@ def without_weight_drop(tensors: Tensors, keep: Callable[[str], bool] = lambda _
     for name, (prefix, weight) in ((name, match.groups()) for name, match in raw.items()):
         is_outside = prefix not in owners and f"{prefix}module." in owners
         is_outside |= f"{prefix}module.{weight}" in tensors and prefix + weight not in tensors
-        resolved[prefix + "module." * is_outside + weight] = tensors[name]
+        resolved[f"{prefix}module.{weight}" if is_outside else prefix + weight] = tensors[name]
     return resolved
 
 

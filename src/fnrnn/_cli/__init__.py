@@ -1,4 +1,8 @@
-"""The `fnrnn` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+"""The `fnrnn` command.
+
+The command line goes into `main`, and an exit status comes out. Each subcommand is a module with
+`configure(parser)` and `run(args)`, which is imported only when it is asked for.
+"""
 
 import argparse
 import sys

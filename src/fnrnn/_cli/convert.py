@@ -9,6 +9,7 @@ from fnrnn._checkpoint import layers, save, variants
 from fnrnn._checkpoint.loading import Loaded, load_layer
 from fnrnn._cli.notices import warnings_as_notices
 from fnrnn._cli.overrides import add_override_flags, read_overrides
+from fnrnn._nnx.recurrent import Recurrent
 
 _LEADING = ("kind", "input_size", "hidden_size")
 
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 def _describe(loaded: Loaded) -> str:
     layer, info, _ = loaded
     sizes = f"{info.input_size}, {info.hidden_size}"
-    if variants.is_variant(layer):
+    if isinstance(layer, Recurrent):
         options = (
             f"bias={info.bias}, batch_first={layer.batch_first}, bidirectional={info.bidirectional}"
         )

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fnrnn import _checks
 from fnrnn._backends import IMPLEMENTATIONS
+from fnrnn._base import checks
 from fnrnn._cells import CELLS
 from fnrnn._checkpoint.loading import load_layer
 from fnrnn._cli.notices import warnings_as_notices
 from fnrnn._cli.overrides import add_override_flags, read_overrides
 from fnrnn._inspect.explanation import PLATFORMS, explain
 from fnrnn._nnx import GRU, LSTM, RNN, Recurrent
+from fnrnn._nnx.layers import Stack
 
 _SIZES = {
     "--steps": ("T", 128),
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     for flag, (_, size) in _SIZES.items():
         key = flag[2:].replace("-", "_")
         vars(args)[key] = size if vars(args)[key] is None else vars(args)[key]
-    sizes = (_checks.integer("--steps", args.steps), _checks.integer("--batch", args.batch))
+    sizes = (checks.integer("--steps", args.steps), checks.integer("--batch", args.batch))
     options = {"checkpoint_every": args.checkpoint_every, "implementation": args.implementation}
     options |= {"param_dtype": jnp.dtype(args.dtype)} if args.dtype else {}
     with jax.enable_x64(True) if args.dtype == "float64" else contextlib.nullcontext():
@@ -89,22 +90,22 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _built(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Any, int]:
+def _built(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Stack | Recurrent, int]:
     """A layer of that mode, and the width of its input."""
-    if flags := ["name"] * (args.name is not None) + list(read_overrides(args)):
+    if flags := list(read_overrides(args)) if args.name is None else ["name"]:
         raise ValueError(f"--{flags[0].replace('_', '-')} needs a FILE.")
     if args.proj_size and args.mode != "lstm":
         raise ValueError(f"--proj-size is for lstm only, but the mode is {args.mode}.")
-    kind, own = {
+    kind, settings = {
         "gru": (GRU, {}),
         "lstm": (LSTM, {"proj_size": args.proj_size or 0}),
     }.get(args.mode, (RNN, {"nonlinearity": args.mode.removeprefix("rnn_")}))
     sizes = (args.input_size, args.hidden_size, args.num_layers)
-    own |= {"bidirectional": bool(args.bidirectional), "rngs": nnx.Rngs(0)}
-    return kind(*sizes, **own, **options), args.input_size
+    settings |= {"bidirectional": bool(args.bidirectional), "rngs": nnx.Rngs(0)}
+    return kind(*sizes, **settings, **options), args.input_size
 
 
-def _loaded(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Any, int]:
+def _loaded(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Stack | Recurrent, int]:
     """The same from a file. A cell is run over a sequence."""
     if not os.path.exists(args.mode):
         raise ValueError(f"{args.mode!r} is no file, and none of the modes {', '.join(CELLS)}.")
@@ -112,7 +113,7 @@ def _loaded(args: argparse.Namespace, options: dict[str, Any]) -> tuple[Any, int
     with warnings_as_notices("explain"):
         keywords = options | read_overrides(args)
         layer, info, _ = load_layer(args.mode, args.name, keywords, any_layout=True)
-    if info.kind.endswith("Cell"):
+    if not isinstance(layer, Stack | Recurrent):
         layer = Recurrent(layer, implementation=args.implementation)
     layer.checkpoint_every = steps
     return layer, info.input_size

@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fnrnn._backends.native import kernel_info
-from fnrnn._tables import printable
+from fnrnn._base.tables import printable
 
 _PACKAGES = (
     "fnrnn",

@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from fnrnn._base.tables import printable
 from fnrnn._checkpoint import LayerInfo, list_layers
 from fnrnn._checkpoint.contents import weight_shapes
 from fnrnn._cli.notices import warnings_as_notices
-from fnrnn._tables import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +48,12 @@ def _table(infos: list[LayerInfo]) -> Table:
         pad_edge=False,
     )
     for info in infos:
-        options = ["bidirectional"] * info.bidirectional + ["no bias"] * (not info.bias)
-        options += [f"proj_size={info.proj_size}"] * bool(info.proj_size)
+        applies = {
+            "bidirectional": info.bidirectional,
+            "no bias": not info.bias,
+            f"proj_size={info.proj_size}": info.proj_size > 0,
+        }
+        options = [option for option in applies if applies[option]]
         count = sum(map(math.prod, weight_shapes(info).values()))
         sizes = (info.input_size, info.hidden_size, info.num_layers)
         name = Text(printable(info.name) or '""')

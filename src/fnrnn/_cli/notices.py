@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fnrnn._tables import printable
+from fnrnn._base.tables import printable
 
 
 @contextmanager

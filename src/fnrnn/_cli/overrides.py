@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from fnrnn._checkpoint.formats import keras_layers
+from fnrnn._checkpoint.formats.keras import layers as keras_layers
 
 
 def add_override_flags(parser: argparse.ArgumentParser) -> None:

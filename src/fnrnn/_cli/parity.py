@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 from dataclasses import asdict
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -12,11 +11,11 @@ from rich.progress import track
 from rich.table import Column, Table
 from rich.text import Text
 
+from fnrnn._base.tables import printable
 from fnrnn._cli.notices import warnings_as_notices
 from fnrnn._cli.overrides import add_override_flags, read_overrides
 from fnrnn._parity import ParityReport, surveys
 from fnrnn._parity.report import number
-from fnrnn._tables import printable
 
 Outcome = ParityReport | str  # The text says why a layer could not be checked.
 
@@ -64,8 +63,8 @@ def _passed(outcome: Outcome) -> bool:
     return isinstance(outcome, ParityReport) and outcome.ok
 
 
-def _as_json(name: str, outcome: Outcome) -> dict[str, Any]:
-    def finite(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _as_json(name: str, outcome: Outcome) -> dict[str, object]:
+    def finite(pairs: list[tuple[str, object]]) -> dict[str, object]:
         return {key: None if value == math.inf else value for key, value in pairs}
 
     if isinstance(outcome, str):

@@ -1,4 +1,10 @@
-"""Tools for looking inside a recurrent layer."""
+"""Tools for looking inside a recurrent layer.
+
+A model and its input go in, and a report comes out that prints in a terminal and in a notebook.
+`visits` runs a copy of the model and keeps each recurrent call. `gates`, `flow` and `nonfinite` run
+those calls again on the `reference` back end, and keep every step. `explanation` lowers one call
+instead, and `timing` times it.
+"""
 
 from fnrnn._inspect.explanation import Explanation, explain
 from fnrnn._inspect.finding import Finding

@@ -1,5 +1,6 @@
 """A call of one of the built-in layers or cells."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,44 +10,46 @@ import numpy as np
 from jax import Array
 
 from fnrnn import _ops, _packing
-from fnrnn._backends.reference import Probes, Step
+from fnrnn._backends.loop.reference import Probes, StepRecord
+from fnrnn._base.types import PyTree
 from fnrnn._cells import Cell
 from fnrnn._inspect import recording
+from fnrnn._inspect.models import FlaxModule
 from fnrnn._inspect.observed import Named, Observed
 from fnrnn._inspect.recording import Results
 from fnrnn._ops import stack
-from fnrnn._ops.stack import Config, Operands
-from fnrnn._program import cells
-from fnrnn._program.program import Program
+from fnrnn._ops.route import Route
+from fnrnn._ops.stack import StackArrays, StackConfig
+from fnrnn._packing import PackedSequence
 
 
 @dataclass(frozen=True)
-class Call(Observed):
+class StackCall(Observed):
     """What the stack is given. `packed` is the input if it came packed.
 
     A cell's call is one step, with the input's leading axes, `front`, as one of rows. `method` is
     the module's `__call__`, and `parameter_bytes` the size of its parameters as it stores them.
     """
 
-    config: Config
-    method: Any
+    config: StackConfig
+    method: Callable[..., PyTree]
     parameter_bytes: int
-    packed: Any = None
+    packed: PackedSequence | None = None
     front: tuple[int, ...] | None = None
 
     @classmethod
-    def of_layer(cls, module: Any, **arguments: Any) -> "Call":
+    def of_layer(cls, module: FlaxModule, **arguments: Any) -> "StackCall":
         config, operands = _ops.prepare(**arguments)
         packed = arguments["input"] if _packing.is_packed(arguments["input"]) else None
         return cls(type(module).__name__, operands, config, *_facts(module), packed)
 
     @classmethod
-    def of_cell(cls, module: Any, **arguments: Any) -> "Call":
+    def of_cell(cls, module: FlaxModule, **arguments: Any) -> "StackCall":
         config, x, hx, params = _ops.prepare_cell(**arguments)
-        front, rows = x.shape[:-1], (-1,) * (x.ndim > 1)
+        front, rows = x.shape[:-1], (-1,) if x.ndim > 1 else ()
         x, hx = jax.tree.map(lambda a: a.reshape(1, *rows, a.shape[-1]), (x, hx))
         return cls(
-            type(module).__name__, Operands(x, hx, params), config, *_facts(module), None, front
+            type(module).__name__, StackArrays(x, hx, params), config, *_facts(module), None, front
         )
 
     @property
@@ -74,14 +77,14 @@ class Call(Observed):
         return jax.dtypes.result_type(*map(jax.typeof, arrays))
 
     @property
-    def program(self) -> Program:
+    def route(self) -> Route:
         """The first layer's. A kernel takes either all of a stack's layers or none."""
-        return cells.for_layer(self.config.layout, 0, self.dtype).program
+        return stack.route(self.config, 0, self.dtype)
 
     def run(self) -> Results:
         return stack.run(self.config, self.operands)
 
-    def result(self, output: Array, state: Any) -> Any:
+    def result(self, output: Array, state: PyTree) -> PyTree:
         """The stack's results in the form that the module returns them."""
         if self.front is not None:
             state = tuple(part.reshape(*self.front, part.shape[-1]) for part in state)
@@ -91,17 +94,17 @@ class Call(Observed):
         return output if self.packed is None else _packing.pack_like(output, self.packed), state
 
     @cached_property
-    def recorded(self) -> tuple[Results, list[Step]]:
+    def recorded(self) -> tuple[Results, list[StepRecord]]:
         """The results on the `reference` back end, and what each step of each pass computed."""
         results, steps = recording.forward(self.config, self.operands)
         return results, jax.tree.map(self.on_host, steps)
 
-    def pull_back(self, d_results: Results) -> tuple[list[Probes], Operands]:
+    def pull_back(self, d_results: Results) -> tuple[list[Probes], StackArrays]:
         """The gradients of each step of each pass, and of the operands."""
         d_steps, d_operands = recording.backward(self.config, self.operands, d_results)
         return jax.tree.map(self.on_host, d_steps), d_operands
 
-    def returned(self) -> tuple[Any, Any]:
+    def returned(self) -> tuple[PyTree, PyTree]:
         results = self.result(*self.recorded[0])
         return results if self.front is None else (jax.tree.leaves(results)[0], results)
 
@@ -115,7 +118,7 @@ class Call(Observed):
     def gradients(self, d_results: Results) -> list[Named]:
         return [self._named(step.after) for step in self.pull_back(d_results)[0]]
 
-    def _named(self, state: Any) -> Named:
+    def _named(self, state: PyTree) -> Named:
         return dict(zip(self.cell.states, state, strict=True))
 
     def __str__(self) -> str:
@@ -133,15 +136,15 @@ class Call(Observed):
     def describe_input(self) -> str:
         valid = self.valid
         notes = [f"{self.dtype}{list(self.operands.x.shape)}"]
-        if self.operands.lengths is not None or self.operands.mask is not None:
+        if self.masks.is_ragged:
             notes.append(f"{valid.sum():,} real steps of {valid.size:,}")
-        if self.operands.resets is not None:
+        if self.masks.resets is not None:
             notes.append("resets")
         if self.config.dropout:
             notes.append(f"dropout of {self.config.dropout:g}")
         return ", ".join(notes)
 
 
-def _facts(module: Any) -> tuple[Any, int]:
+def _facts(module: Any) -> tuple[Callable[..., PyTree], int]:
     stored = module.variables["params"] if hasattr(module, "variables") else module._params()
     return type(module).__call__, sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(stored))

@@ -8,21 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 from flax import linen, nnx
+from jax import Array
 
-from fnrnn import _checks, _ops, _packing
-from fnrnn._backends import (
-    BACKENDS,
-    automatic,
-    native,
-    operations,
-    reference,
-    refusals,
-    unsupported_jax,
-    xla,
-)
+from fnrnn import _ops, _packing
+from fnrnn._backends import BACKENDS, native, operations, unsupported_jax
 from fnrnn._backends.cuda import compiler
+from fnrnn._backends.loop import reference
+from fnrnn._backends.xla.passes import run_backward
+from fnrnn._base import checks
+from fnrnn._base.types import PyTree
+from fnrnn._base.undocumented import is_literal
 from fnrnn._inspect import scans
-from fnrnn._inspect.call import Call
+from fnrnn._inspect.call import StackCall
 from fnrnn._inspect.cell_calls import RecurrentCall
 from fnrnn._inspect.programs import (
     Subject,
@@ -37,7 +34,9 @@ from fnrnn._inspect.programs import (
 from fnrnn._inspect.report import Page, Report, quantity
 from fnrnn._inspect.study import Study
 from fnrnn._inspect.visits import Given, gathers_arguments
-from fnrnn._undocumented import is_literal
+from fnrnn._ops.layers import Flags, Lengths
+from fnrnn._ops.route import Route
+from fnrnn._tracing.cells import BuiltIn
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _SCAN_OPTIONS = {"length", "reverse", "unroll", "checkpoint_every", "implementation"}
@@ -86,16 +85,16 @@ class Explanation(Report):
         training: That of the forward pass and the gradients of the input, `hx` and the parameters.
     """
 
-    def __init__(self, layer: Any, call: Study | Subject, platform: str | None) -> None:
-        self._subject = subject = call if isinstance(call, Subject) else _of_module(call)
+    def __init__(self, subject: Subject, platform: str | None) -> None:
+        self._subject = subject
         self.platform = platform or platform_of(home_device(subject))
         self.parameter_bytes = subject.parameter_bytes
-        choices = [_choice(subject, route, self.platform) for route in subject.routes]
-        self._running = [name for name, _ in choices]
+        choices = [route.choice(self.platform) for route in subject.routes]
+        self._running = [choice.implementation for choice in choices]
         self.implementation = " and ".join(dict.fromkeys(self._running))
         # The choice that came furthest down the table knows why those above it could not run.
-        choices.sort(key=lambda choice: list(BACKENDS).index(choice[0]))
-        self.declined = choices[-1][1]
+        choices.sort(key=lambda choice: list(BACKENDS).index(choice.implementation))
+        self.declined = choices[-1].declined
         self.inference, self.training = _stages(subject, self.platform)
         self._kernel = _describe_kernel(self._running, self.hlo or self.stablehlo)
 
@@ -127,7 +126,7 @@ class Explanation(Report):
         if subject.checkpoint_every is not None:
             saved += f", with checkpoint_every={subject.checkpoint_every}"
         gradients = dict.fromkeys(
-            _describe_gradient(subject, route, name)
+            _describe_gradient(route, name)
             for route, name in zip(subject.routes, self._running, strict=True)
         )
         rows = [
@@ -153,16 +152,16 @@ class Explanation(Report):
 @gathers_arguments
 def explain(
     layer: Any,
-    input: Any,
-    hx: Any = None,
+    input: PyTree,
+    hx: PyTree = None,
     *args: Any,
     at: str | None = None,
-    lengths: Any = None,
-    mask: Any = None,
-    resets: Any = None,
-    reset_state: Any = None,
+    lengths: Lengths = None,
+    mask: Flags = None,
+    resets: Flags = None,
+    reset_state: PyTree = None,
     deterministic: bool | None = None,
-    rngs: Any = None,
+    rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     platform: str | None = None,
     **options: Any,
 ) -> Explanation:
@@ -182,54 +181,59 @@ def explain(
     ('xla', 600, 6720)
     """
     if platform is not None:
-        _checks.choice("platform", platform, PLATFORMS)
+        checks.choice("platform", platform, PLATFORMS)
     given = layer._replace(args=_with_stand_ins(layer.args), kwargs=_with_stand_ins(layer.kwargs))
     is_module = isinstance(given.model, nnx.Module | linen.Module) or hasattr(
         given.model, "state_dict"
     )
     is_step = callable(given.model) and not is_module
-    return Explanation(given.model, _of_step(given, at) if is_step else Study(given, at), platform)
+    return Explanation(_of_step(given, at) if is_step else _of_module(Study(given, at)), platform)
 
 
-def _of_step(given: Given, at: Any) -> Subject:
+def _of_step(given: Given, at: str | None) -> Subject:
     options = {
         name: value for name, value in (given.kwargs | {"at": at}).items() if value is not None
     }
     xs, init, *more = (*given.args, options.pop("hx", None))
-    if unknown := sorted(options.keys() - _SCAN_OPTIONS) or ["more arguments"] * (len(more) > 1):
+    if unknown := sorted(options.keys() - _SCAN_OPTIONS) or (
+        ["more arguments"] if more[1:] else []
+    ):
         raise TypeError(f"explain cannot take {unknown[0]} with a {type(given.model).__name__}.")
     return scans.of_step(given.model, xs, init, **options)
 
 
 def _of_module(study: Study) -> Subject:
     call, count = study.call, len(study.visits)
-    if isinstance(call, Call | RecurrentCall):
-        subject = _of_stack(call) if isinstance(call, Call) else scans.of_layer(call)
-        calls = [("calls", f"{count}, of which this is the last")] * (count > 1)
-        subject = subject._replace(rows=[*subject.rows, *calls])
+    if isinstance(call, StackCall | RecurrentCall):
+        subject = _of_stack(call) if isinstance(call, StackCall) else scans.of_layer(call)
+        if count > 1:
+            subject.rows.append(("calls", f"{count}, of which this is the last"))
     else:
         subject = scans.of_cell([visit.calls[0] for visit in study.visits])
-    members = len(study.visits[-1].calls)
-    mapped = [("vmap", f"{members} members, of which this is one")] * (members > 1)
-    return subject._replace(title=study.title(subject.title), rows=[*subject.rows, *mapped])
+    if (members := len(study.visits[-1].calls)) > 1:
+        subject.rows.append(("vmap", f"{members} members, of which this is one"))
+    return subject._replace(title=study.title(subject.title))
 
 
-def _with_stand_ins(arguments: Any) -> Any:
-    def is_whole(value: Any) -> bool:
+def _with_stand_ins(arguments: PyTree) -> PyTree:
+    def is_whole(value: object) -> bool:
         return _packing.is_packed(value) or isinstance(value, nnx.Pytree)
 
     return jax.tree.map(_stand_in, arguments, is_leaf=is_whole)
 
 
-def _stand_in(leaf: Any) -> Any:
+def _stand_in(leaf: PyTree) -> PyTree:
     """An array that takes no memory, in place of a shape."""
     is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
     return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if is_shape else leaf
 
 
-def _of_stack(call: Call) -> Subject:
-    config, is_cell = call.config, call.front is not None
-    name, body = config.layout.mode + "_cell" * is_cell, _ops.apply_cell if is_cell else _ops.apply
+def _of_stack(call: StackCall) -> Subject:
+    config = call.config
+    if call.front is None:
+        name, body = config.layout.mode, _ops.apply
+    else:
+        name, body = f"{config.layout.mode}_cell", _ops.apply_cell
     rows = [
         ("input", call.describe_input()),
         ("module", f"{call.kind}.__call__ at {place(call.method)}"),
@@ -237,34 +241,15 @@ def _of_stack(call: Call) -> Subject:
         ("cell", place(config.layout.cell.step)),
     ]
     return Subject(
-        str(call),
-        rows,
-        config.implementation,
-        [call.program],
-        call.dtype,
-        call.operands,
-        programs(call, config.implementation),
-        flops(call, training=False),
-        config.checkpoint_every,
-        call.parameter_bytes,
+        title=str(call),
+        rows=rows,
+        routes=[call.route],
+        operands=call.operands,
+        functions=programs(call, config.implementation),
+        flops=flops(call, training=False),
+        checkpoint_every=config.checkpoint_every,
+        parameter_bytes=call.parameter_bytes,
     )
-
-
-def _choice(subject: Subject, route: Any, platform: str) -> tuple[str, dict[str, str]]:
-    """The implementation that runs one scan, and why each of the others does not."""
-    asked = subject.asked
-    if isinstance(route, str):
-        kernels = [name for name, backend in BACKENDS.items() if backend.kernel]
-        refused = {name: f"the kernel declines {route}" for name in kernels if asked != "reference"}
-        preferred = "xla"
-    else:
-        facts = (platform, route.graph.dtype if subject.dtype is None else subject.dtype, route)
-        refused, preferred = refusals(*facts), automatic(*facts)
-    if asked in refused:
-        raise ValueError(f'implementation="{asked}" cannot run: {refused[asked]}.')
-    chosen = preferred if asked == "auto" else asked
-    passed_over = f"auto prefers {chosen}" if asked == "auto" else f"{asked} was asked for"
-    return chosen, {name: refused.get(name, passed_over) for name in BACKENDS if name != chosen}
 
 
 def _stages(subject: Subject, platform: str) -> tuple[Program, Program]:
@@ -272,7 +257,7 @@ def _stages(subject: Subject, platform: str) -> tuple[Program, Program]:
     functions, forward = subject.functions, subject.flops
     operands, has_device = _place_on(subject, platform)
 
-    def program(function: Callable[..., Any], *arguments: Any, training: bool) -> Program:
+    def program(function: Callable[..., PyTree], *arguments: PyTree, training: bool) -> Program:
         traced = jax.jit(function).trace(*arguments)
         lowered = traced.lower(lowering_platforms=(platform,))
         compiled = lowered.compile() if has_device else None
@@ -293,7 +278,7 @@ def _stages(subject: Subject, platform: str) -> tuple[Program, Program]:
     )
 
 
-def _place_on(subject: Subject, platform: str) -> tuple[Any, bool]:
+def _place_on(subject: Subject, platform: str) -> tuple[PyTree, bool]:
     """The operands to lower with, and whether `platform` has a device to compile for."""
     if platform == platform_of(home_device(subject)):
         return subject.operands, True
@@ -302,26 +287,25 @@ def _place_on(subject: Subject, platform: str) -> tuple[Any, bool]:
     except RuntimeError:
         return subject.operands, False
 
-    def describe(array: Any) -> jax.ShapeDtypeStruct:
+    def describe(array: Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, jax.typeof(array).dtype, sharding=sharding)
 
     return jax.tree.map(describe, subject.operands), True
 
 
-def _saved_bytes(linearise: Callable[[Any], Any], operands: Any) -> int:
+def _saved_bytes(linearise: Callable[[PyTree], PyTree], operands: PyTree) -> int:
     jaxpr = jax.make_jaxpr(lambda operands: linearise(operands)[1])(operands).jaxpr
     saved = {var for var in jaxpr.outvars if not is_literal(var)} - set(jaxpr.invars)
     return sum(size_in_bytes(var.aval) for var in saved)
 
 
-def _describe_gradient(subject: Subject, route: Any, implementation: str) -> str:
-    is_built_in = subject.dtype is not None
-    if isinstance(route, str):
+def _describe_gradient(route: Route, implementation: str) -> str:
+    if route.refusal:
         return "autodiff of the loop"
     if implementation == "reference":
         return f"no rule of fnrnn's: autodiff of {place(reference.run)}"
-    if is_built_in and (subject.asked == "xla" or unsupported_jax()):
-        return f"custom_vjp, with its backward rule at {place(xla.run.bwd)}"
+    if isinstance(route.step, BuiltIn) and (route.asked == "xla" or unsupported_jax()):
+        return f"custom_vjp, with its backward rule at {place(run_backward)}"
     return f"a JVP rule, which transposes to {place(operations.backward)}"
 
 

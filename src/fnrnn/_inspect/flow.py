@@ -1,29 +1,41 @@
 """`gradient_flow`: how much of a loss's gradient reaches the state at each step."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax import Array
 
-from fnrnn import _checks
-from fnrnn._checks import is_float
+from fnrnn._base import checks
+from fnrnn._base.checks import is_float
+from fnrnn._base.types import PyTree
 from fnrnn._inspect import plots
 from fnrnn._inspect.observed import Observed, pass_name, position
 from fnrnn._inspect.report import Page, Report
 from fnrnn._inspect.study import Study
 from fnrnn._inspect.visits import Loss, check_loss, gathers_arguments
+from fnrnn._ops.layers import Flags, Lengths
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 class GradientFlow(Report):
     """The norm of the gradient at each step of one run. `fnrnn.gradient_flow` makes it."""
 
     def __init__(self, study: Study) -> None:
-        def norms(call: Observed, d_results: Any) -> list[dict[str, np.ndarray]]:
+        def norms(call: Observed, d_results: PyTree) -> list[dict[str, np.ndarray]]:
             return [
-                {name: np.where(call.valid, _norm(part, axis=-1), 0) for name, part in own.items()}
-                for own in call.gradients(d_results)
+                {
+                    name: np.where(call.valid, _norm(part, axis=-1), 0)
+                    for name, part in gradients.items()
+                }
+                for gradients in call.gradients(d_results)
             ]
 
         self._study, self._valid, self._resets = study, study.valid, study.resets
@@ -54,17 +66,17 @@ class GradientFlow(Report):
         if row is not None:
             norms = norms[..., [position("row", row, norms.shape[-1])]]
         if state is not None:
-            norms = norms[[self._states.index(_checks.choice("state", state, self._states))]]
+            norms = norms[[self._states.index(checks.choice("state", state, self._states))]]
         return _norm(_norm(norms, axis=0), axis=-1)
 
     def plot(
         self,
-        ax: Any = None,
+        ax: Axes | None = None,
         *,
         row: int | None = None,
         state: str | None = None,
-        labels: Sequence[Any] | None = None,
-    ) -> Any:
+        labels: Sequence[object] | None = None,
+    ) -> Figure:
         """Draw `norm` for each layer and direction, on `ax` if given, and return the figure.
 
         The axis is logarithmic, so zeros are marked at its foot, and NaN and infinity at its top.
@@ -88,7 +100,7 @@ class GradientFlow(Report):
             finite &= np.isfinite(norms).all()
             by_row = (*(norms[end, real] for end in ends), norms.max(axis=0))
             zeros = f"{(valid & (norms == 0)).sum():,} of {valid.sum():,}"
-            rows.append([pass_name(*where), *(f"{_norm(own, 0):.3g}" for own in by_row), zeros])
+            rows.append([pass_name(*where), *(f"{_norm(each, 0):.3g}" for each in by_row), zeros])
         return Page(
             f"Gradient norms in {self._study.title(self._study.call)}",
             rows,
@@ -100,16 +112,16 @@ class GradientFlow(Report):
 @gathers_arguments
 def gradient_flow(
     layer: Any,
-    input: Any,
-    hx: Any = None,
+    input: PyTree,
+    hx: PyTree = None,
     *args: Any,
     at: str | None = None,
-    lengths: Any = None,
-    mask: Any = None,
-    resets: Any = None,
-    reset_state: Any = None,
+    lengths: Lengths = None,
+    mask: Flags = None,
+    resets: Flags = None,
+    reset_state: PyTree = None,
     deterministic: bool | None = None,
-    rngs: Any = None,
+    rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     loss: Loss | None = None,
     **kwargs: Any,
 ) -> GradientFlow:
@@ -127,16 +139,16 @@ def gradient_flow(
     >>> norm.shape, bool(norm[0] < 1e-6 * norm[-1])
     ((50,), True)
     """
-    directions = 1 + getattr(layer.model, "bidirectional", False)
+    directions = 2 if getattr(layer.model, "bidirectional", False) else 1
 
-    def final(output: Any, state: Any) -> Array:
+    def final(output: PyTree, state: PyTree) -> Array | float:
         is_stack = hasattr(layer.model, "num_layers")
         return _total(jax.tree.leaves(state)[0][-directions:] if is_stack else state)
 
     return GradientFlow(Study(layer, at, check_loss(layer, loss, final, _total)))
 
 
-def _total(output: Any) -> Any:
+def _total(output: PyTree) -> Array | float:
     return sum((leaf.sum() for leaf in jax.tree.leaves(output) if is_float(leaf)), 0.0)
 
 

@@ -1,21 +1,31 @@
 """`trace`: every gate and state at every step."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jax import Array
 
-from fnrnn import _checks
+from fnrnn._base import checks
+from fnrnn._base.types import PyTree
 from fnrnn._cells import Cell
 from fnrnn._inspect import plots
 from fnrnn._inspect.observed import pass_name, position
 from fnrnn._inspect.report import Page, Report
 from fnrnn._inspect.study import Study
 from fnrnn._inspect.visits import gathers_arguments
+from fnrnn._ops.layers import Flags, Lengths
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # A sigmoid or tanh this close to a bound, as a share of its range, has 4% of its steepest slope.
 _SATURATED = 0.01
@@ -35,18 +45,18 @@ class Trace(Report):
     def __init__(self, call: Study) -> None:
         self._study, self._cell = call, call.call.cell
         self._valid, self._resets = call.valid, call.resets
-        self._values = call.join(lambda own, _: own.values())
+        self._values = call.join(lambda each, _: each.values())
         self.path, self.names = call.path, tuple(self._values[0])
         self.valid = self._valid if call.batched else self._valid[:, 0]
         self._output = next((n for n in self.names if n.startswith(("h", "output"))), self.names[0])
 
     @cached_property
-    def output(self) -> Any:
+    def output(self) -> PyTree:
         """The output of the layer's or the cell's last call."""
         return self._study.call.returned()[0]
 
     @cached_property
-    def state(self) -> Any:
+    def state(self) -> PyTree:
         """The state that its last call leaves."""
         return self._study.call.returned()[1]
 
@@ -67,7 +77,7 @@ class Trace(Report):
         """
         if self._cell is None:
             raise ValueError(f"saturation needs the gates of a built-in cell, not {self.names}.")
-        low, high = _bounds(self._cell)[_checks.choice("name", name, self._cell.gates)]
+        low, high = _bounds(self._cell)[checks.choice("name", name, self._cell.gates)]
         values = self._get(name, layer, reverse)[self._valid]
         margin = _SATURATED * (high - low) if math.isfinite(high - low) else 0
         saturated = (values <= low + margin) | (values >= high - margin)
@@ -78,7 +88,7 @@ class Trace(Report):
 
         `skip` leaves out so many steps wherever the direction starts: in each row, and at a reset.
         """
-        is_late = self._ages(layer, reverse) >= _checks.integer("skip", skip, minimum=0)
+        is_late = self._ages(layer, reverse) >= checks.integer("skip", skip, minimum=0)
         h = self._get(self._output, layer, reverse)[self._valid & is_late].astype(np.float64)
         if len(h) < 2:
             return np.zeros(0, np.intp)
@@ -92,9 +102,9 @@ class Trace(Report):
         row: int = 0,
         units: slice = slice(None),
         *,
-        ax: Any = None,
-        labels: Sequence[Any] | None = None,
-    ) -> Any:
+        ax: Axes | Sequence[Axes] | None = None,
+        labels: Sequence[object] | None = None,
+    ) -> Figure:
         """Draw one row's gates and states as heat maps, and return the Matplotlib figure.
 
         Masked steps and padding are grey, a dashed line marks each reset, and a black cross each
@@ -127,7 +137,7 @@ class Trace(Report):
 
     def _get(self, name: str, layer: int, reverse: bool) -> np.ndarray:
         values = self._values[self._study.locate(layer, reverse)]
-        return values[_checks.choice("name", name, values)]
+        return values[checks.choice("name", name, values)]
 
     def _ages(self, layer: int, reverse: bool) -> np.ndarray:
         """(T, B): how many real steps the direction has taken since it last started."""
@@ -146,8 +156,9 @@ class Trace(Report):
             units, dead = self._get(self._output, *where).shape[-1], self.dead_units(*where)
             half = (self._ages(*where).max(where=self._valid, initial=0) + 1) // 2
             settled = np.setdiff1d(self.dead_units(*where, skip=half), dead)
-            counts = [f"{len(own) / units:.1%} ({len(own)} of {units})" for own in (dead, settled)]
-            counts[1] += f" by step {half}" * bool(settled.size)
+            counts = [f"{n / units:.1%} ({n} of {units})" for n in (len(dead), len(settled))]
+            if settled.size:
+                counts[1] += f" by step {half}"
             rows.append([pass_name(*where), *shares, *counts])
         values = (value for direction in self._values for value in direction.values())
         finite = all(np.isfinite(value[self._valid]).all() for value in values)
@@ -162,16 +173,16 @@ class Trace(Report):
 @gathers_arguments
 def trace(
     layer: Any,
-    input: Any,
-    hx: Any = None,
+    input: PyTree,
+    hx: PyTree = None,
     *args: Any,
     at: str | None = None,
-    lengths: Any = None,
-    mask: Any = None,
-    resets: Any = None,
-    reset_state: Any = None,
+    lengths: Lengths = None,
+    mask: Flags = None,
+    resets: Flags = None,
+    reset_state: PyTree = None,
     deterministic: bool | None = None,
-    rngs: Any = None,
+    rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     **kwargs: Any,
 ) -> Trace:
     """Record every gate and state of `layer(input, hx, ...)`, in every layer and direction.

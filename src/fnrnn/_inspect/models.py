@@ -1,45 +1,57 @@
 """Running a copy of a whole model, NNX or bound Linen, while its recurrent calls are watched."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import jax
 from flax import linen, nnx
+from jax import Array
+from jax.tree_util import KeyPath
 
-from fnrnn import _linen_recurrent, _nnx, _recurrent
-from fnrnn._checks import is_float
+from fnrnn import _nnx
+from fnrnn._base.checks import is_float
+from fnrnn._base.types import PyTree
+from fnrnn._linen.recurrent import split_cells as split_linen_cells
+from fnrnn._models.interception import intercept
+from fnrnn._modules.any_cell import AnyCell, Cells, Variables, is_ours
 from fnrnn._nnx.base import Weighted
 from fnrnn._nnx.recurrent import split_cells
 from fnrnn._ops.watching import WATCHER
-from fnrnn._recurrent import Cells, Variables
+
+FlaxModule = nnx.Module | linen.Module
 
 
 class Watcher(Protocol):
-    def __call__(self, module: Any, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    def __call__(
+        self, module: FlaxModule, function: Callable[..., Any], arguments: dict[str, Any]
+    ) -> PyTree:
         """Take over the work of one of fnrnn's modules."""
 
-    def wants(self, path: str, module: Any) -> bool:
+    def wants(self, path: str, module: FlaxModule) -> bool:
         """Whether another module is to be taken for a cell."""
         ...
 
-    def step(self, path: str, cell: Any, run: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+    def step(
+        self, path: str, cell: AnyCell, run: Callable[[], PyTree], args: tuple[PyTree, ...]
+    ) -> PyTree:
         """Take over its call, which `run` makes."""
 
 
-def check(tool: str, model: Any) -> None:
+def check(tool: str, model: object) -> None:
     if isinstance(model, linen.Module) and model.scope is None:
         raise TypeError(f"{tool} needs a Linen module's variables: pass module.bind(variables).")
-    is_cell = _recurrent.is_ours(model) or isinstance(model, nnx.RNNCellBase | linen.RNNCellBase)
+    is_cell = is_ours(model) or isinstance(model, nnx.RNNCellBase | linen.RNNCellBase)
     if is_cell or not isinstance(model, nnx.Module | linen.Module):
-        advice = " Wrap a cell in fnrnn.Recurrent." * is_cell
+        advice = " Wrap a cell in fnrnn.Recurrent." if is_cell else ""
         raise TypeError(
             "layer must be an NNX or bound Linen module: a recurrent layer, or a model that holds "
             f"one or a cell, but got {type(model).__module__}.{type(model).__name__}.{advice}"
         )
 
 
-def parameters(model: Any) -> dict[str, Any]:
+def parameters(model: FlaxModule) -> dict[str, Array]:
     """What a model trains, by dotted name."""
     if isinstance(model, linen.Module):
         pairs = jax.tree.leaves_with_path(model.variables.get("params", {}))
@@ -50,26 +62,26 @@ def parameters(model: Any) -> dict[str, Any]:
     return {name: value for name, value in named.items() if is_float(value)}
 
 
-def path_of(module: Any) -> str | None:
+def path_of(module: FlaxModule) -> str | None:
     """Its place in the model that is running, or None if it is no part of that."""
     if isinstance(module, linen.Module):
         return _dotted(module.path)
     return getattr(type(module), "_watched_path", None)
 
 
-def split(cell: Any) -> tuple[Cells, Variables]:
-    own = _linen_recurrent.split_cells if isinstance(cell, linen.Module) else split_cells
-    return own([cell])
+def split(cell: AnyCell) -> tuple[Cells, Variables]:
+    split_of_library = split_linen_cells if isinstance(cell, linen.Module) else split_cells
+    return split_of_library([cell])
 
 
 def run(
-    model: Any,
+    model: FlaxModule,
     watcher: Watcher,
-    args: Any,
-    kwargs: Any,
-    params: dict[str, Any] | None = None,
-    method: Callable[..., Any] | None = None,
-) -> Any:
+    args: Sequence[PyTree],
+    kwargs: dict[str, PyTree],
+    params: dict[str, Array] | None = None,
+    method: Callable[..., PyTree] | None = None,
+) -> PyTree:
     """Call a copy of the model or its `method`, with other values for some of its `parameters`."""
     with ExitStack() as stack:
         if isinstance(model, linen.Module):
@@ -81,7 +93,8 @@ def run(
             model, args, kwargs = _copy(model, args, kwargs, params or {})
             _mark(model, watcher)
         stack.enter_context(watching(watcher))
-        return (method or type(model).__call__)(model, *args, **kwargs)
+        call: Callable[..., PyTree] = method or type(model).__call__
+        return call(model, *args, **kwargs)
 
 
 @contextmanager
@@ -93,7 +106,9 @@ def watching(watcher: Watcher | None) -> Iterator[None]:
         WATCHER.reset(token)
 
 
-def _copy(model: Any, args: Any, kwargs: Any, params: dict[str, Any]) -> tuple[Any, Any, Any]:
+def _copy(
+    model: nnx.Module, args: Sequence[PyTree], kwargs: dict[str, PyTree], params: dict[str, Array]
+) -> tuple[nnx.Module, list[PyTree], dict[str, PyTree]]:
     """An argument such as `rngs` must not advance either."""
     given = dict(enumerate(args)) | kwargs
     stateful = {str(key): value for key, value in given.items() if isinstance(value, nnx.Pytree)}
@@ -106,61 +121,52 @@ def _copy(model: Any, args: Any, kwargs: Any, params: dict[str, Any]) -> tuple[A
 
 
 def _mark(model: nnx.Module, watcher: Watcher) -> None:
-    """Give each recurrent module a class of its own.
-
-    Its path then survives Flax's transforms, and none of them reuses a compiled program.
-    """
+    """Tell each recurrent module its path, and take over the calls of a user's cells."""
     modules = list(nnx.iter_modules(model))
     inside = [path for path, module in modules if isinstance(module, _nnx.Recurrent)]
     for path, module in modules:
-        if any(path[: len(own)] == own != path for own in inside):
+        if any(path[: len(outer)] == outer != path for outer in inside):
             continue
-        members: dict[str, Any] = {"_watched_path": _dotted(path)}
-        if not isinstance(module, Weighted | _nnx.Recurrent):
-            if not (path and callable(module) and watcher.wants(_dotted(path), module)):
-                continue
-            members["__call__"] = _watched_call(type(module))
-        object.__setattr__(
-            module, "__class__", type(type(module).__name__, (type(module),), members)
-        )
+        if isinstance(module, Weighted | _nnx.Recurrent):
+            intercept(module, None, _watched_path=_dotted(path))
+        elif path and callable(module) and watcher.wants(_dotted(path), module):
+            intercept(module, _step, _watched_path=_dotted(path))
 
 
-def _watched_call(original: type) -> Callable[..., Any]:
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _step(self, lambda: original.__call__(self, *args, **kwargs), args, kwargs)
-
-    __call__.__wrapped__ = original.__call__  # pyright: ignore[reportFunctionMemberAccess]
-    return __call__
-
-
-def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept(
+    proceed: Callable[..., Any],
+    args: tuple[PyTree, ...],
+    kwargs: dict[str, PyTree],
+    context: linen.module.InterceptorContext,
+) -> PyTree:
     module, watcher = context.module, WATCHER.get()
     is_call = watcher and context.method_name == "__call__" and module.scope and module.path
-    if is_call and not _recurrent.is_ours(module) and watcher.wants(path_of(module), module):  # pyright: ignore
-        return _step(module, lambda: proceed(*args, **kwargs), args, kwargs)
+    if is_call and not is_ours(module) and watcher.wants(path_of(module), module):  # pyright: ignore
+        return _step(module, proceed, args, kwargs)
     return proceed(*args, **kwargs)
 
 
-def _step(cell: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+def _step(
+    cell: AnyCell, proceed: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> PyTree:
     watcher: Any = WATCHER.get()
-    return (
-        run()
-        if watcher is None
-        else watcher.step(path_of(cell), cell, run, (*args, *kwargs.values()))
-    )
+    run = partial(proceed, *args, **kwargs)
+    if watcher is None:
+        return run()
+    return watcher.step(path_of(cell), cell, run, (*args, *kwargs.values()))
 
 
-def _rebound(model: linen.Module, params: dict[str, Any]) -> linen.Module:
+def _rebound(model: linen.Module, params: dict[str, Array]) -> linen.Module:
     scope: Any = model.scope
     unbound, variables = model.unbind()
 
-    def replaced(path: Any, value: Any) -> Any:
+    def replaced(path: KeyPath, value: PyTree) -> PyTree:
         return params.get(jax.tree_util.keystr(path, simple=True, separator="."), value)
 
-    own = jax.tree.map_with_path(replaced, variables.get("params", {}))
+    updated = jax.tree.map_with_path(replaced, variables.get("params", {}))
     rngs = {name: rng.as_jax_rng() for name, rng in scope.rngs.items()}
-    return unbound.bind({**variables, "params": own}, rngs=rngs, mutable=scope.mutable)
+    return unbound.bind({**variables, "params": updated}, rngs=rngs, mutable=scope.mutable)
 
 
-def _dotted(path: Any) -> str:
+def _dotted(path: Iterable[object]) -> str:
     return ".".join(map(str, path))

@@ -7,27 +7,31 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
+from jax import Array
 
-from fnrnn._checks import is_float
+from fnrnn._base.checks import is_float
+from fnrnn._base.types import PyTree
 from fnrnn._inspect import suspects, visits
 from fnrnn._inspect.finding import Finding
 from fnrnn._inspect.study import choose
-from fnrnn._inspect.visits import Loss, Run, Visit, check_loss, gathers_arguments
+from fnrnn._inspect.visits import Loss, ModelRun, Visit, check_loss, gathers_arguments
+from fnrnn._ops.layers import Flags, Lengths
 
 
 @gathers_arguments
 def find_nonfinite(
     layer: Any,
-    input: Any,
-    hx: Any = None,
+    input: PyTree,
+    hx: PyTree = None,
     *args: Any,
     at: str | None = None,
-    lengths: Any = None,
-    mask: Any = None,
-    resets: Any = None,
-    reset_state: Any = None,
+    lengths: Lengths = None,
+    mask: Flags = None,
+    resets: Flags = None,
+    reset_state: PyTree = None,
     deterministic: bool | None = None,
-    rngs: Any = None,
+    rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     loss: Loss | None = None,
     **kwargs: Any,
 ) -> Finding | None:
@@ -61,13 +65,13 @@ def find_nonfinite(
         return next(_search(run), None)
 
 
-def _total(*results: Any) -> Any:
+def _total(*results: PyTree) -> Array | float:
     """Has the gradient of a sum, but is 0, so that the loss itself cannot overflow."""
     leaves = filter(is_float, jax.tree.leaves(results))
     return sum(((a - jax.lax.stop_gradient(a)).sum().astype("float32") for a in leaves), 0.0)
 
 
-def _search(run: Run) -> Iterator[Finding]:
+def _search(run: ModelRun) -> Iterator[Finding]:
     taken, starts = Counter[str](), []
     for visit in run.visits:
         starts.append(taken[visit.path])
@@ -88,7 +92,7 @@ def _in_visit(visit: Visit, start: int, searches: Iterator[Iterator[Finding]]) -
     """Steps count on from the earlier visits, and rows from the earlier members."""
     rows = visit.calls[0].valid.shape[1]
     for member, findings in enumerate(searches):
-        for own in findings:
-            step = None if own.step is None else start + own.step
-            row = None if own.row is None else member * rows + own.row
-            yield replace(own, step=step, row=row, path=visit.path)
+        for finding in findings:
+            step = None if finding.step is None else start + finding.step
+            row = None if finding.row is None else member * rows + finding.row
+            yield replace(finding, step=step, row=row, path=visit.path)

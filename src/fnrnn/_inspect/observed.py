@@ -5,14 +5,18 @@ Sequences are NumPy arrays of shape (T, B, width), and mean nothing in padding.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from fnrnn import _checks
+from fnrnn._base import checks
+from fnrnn._base.types import AnyArray, PyTree
+from fnrnn._base.undocumented import Tracer
 from fnrnn._cells import Cell
-from fnrnn._undocumented import Tracer
+from fnrnn._engine.masks import Masks
 
 Named = dict[str, np.ndarray]
 
@@ -28,8 +32,8 @@ class Observed(ABC):
     """
 
     kind: str
-    operands: Any
-    around: tuple[Any, Any] = field(default=(None, None), kw_only=True)
+    operands: PyTree
+    around: tuple[AnyArray | None, AnyArray | None] = field(default=(None, None), kw_only=True)
 
     @property
     @abstractmethod
@@ -42,7 +46,7 @@ class Observed(ABC):
         """Each `(layer, reverse)`, in the order of the state's first axis."""
 
     @abstractmethod
-    def returned(self) -> tuple[Any, Any]:
+    def returned(self) -> tuple[PyTree, PyTree]:
         """The output and the final state, as the module has them."""
 
     @abstractmethod
@@ -50,7 +54,7 @@ class Observed(ABC):
         """For each pass, its gates and what each step leaves."""
 
     @abstractmethod
-    def gradients(self, d_results: Any) -> list[Named]:
+    def gradients(self, d_results: PyTree) -> list[Named]:
         """For each pass, the gradient of each part of the state that each step leaves."""
 
     @property
@@ -67,34 +71,38 @@ class Observed(ABC):
         return bool(self.axes[1])
 
     @property
+    def masks(self) -> Masks:
+        """The call's own. A single step has none."""
+        return getattr(self.operands, "masks", Masks())
+
+    @cached_property
     def valid(self) -> np.ndarray:
         """(T, B) booleans, false in padding. An unbatched call counts as one row."""
-        valid, lengths = self._flags("mask", 0, True), getattr(self.operands, "lengths", None)
-        return (
-            valid
-            if lengths is None
-            else valid & (np.arange(len(valid))[:, None] < np.ravel(lengths))
-        )
+        steps = self.axes[0]
+        valid = self.masks.normalised(steps).valid(steps, self.time_axis)
+        return self._flags(valid, self.around[0], default=True)
 
     @property
     def resets(self) -> np.ndarray:
         """(T, B) booleans, true where a new sequence begins."""
-        return self._flags("resets", 1, False) & self.valid
+        return self._flags(self.masks.resets, self.around[1], default=False) & self.valid
 
-    def on_host(self, sequence: Any) -> np.ndarray:
+    def on_host(self, sequence: ArrayLike) -> np.ndarray:
         """An array that starts with time and the batch's axes, as (T, B, width)."""
         steps, batch = self.axes
         return np.asarray(sequence).reshape(steps, int(np.prod(batch)), -1)
 
-    def time_first(self, sequence: Any) -> np.ndarray:
+    def time_first(self, sequence: ArrayLike) -> np.ndarray:
         """`on_host`, from the user's layout."""
         return self.on_host(np.moveaxis(np.asarray(sequence), self.time_axis, 0))
 
-    def _flags(self, name: str, index: int, default: bool) -> np.ndarray:
+    def _flags(
+        self, of_call: AnyArray | None, of_scan: AnyArray | None, default: bool
+    ) -> np.ndarray:
         steps, batch = self.axes
-        if (own := getattr(self.operands, name, None)) is not None:
-            return self.time_first(own)[..., 0].astype(bool)
-        rows = np.ravel(default if self.around[index] is None else self.around[index])
+        if of_call is not None:
+            return self.time_first(of_call)[..., 0].astype(bool)
+        rows = np.ravel(default if of_scan is None else of_scan)
         count = int(np.prod(batch))
         # The masks of a scan may lack the batch's last axes. Others cannot be told row by row.
         rows = np.repeat(rows, count // rows.size) if count % rows.size == 0 else rows.any()
@@ -106,9 +114,9 @@ def check_concrete(tool: str, *trees: Any) -> None:
         raise TypeError(f"{tool} needs concrete arrays: call it outside jit, grad and vmap.")
 
 
-def position(name: str, index: Any, count: int) -> int:
+def position(name: str, index: object, count: int) -> int:
     """`index` as a position among `count`, where a negative one counts from the end."""
-    index = _checks.integer(name, index, minimum=-count)
+    index = checks.integer(name, index, minimum=-count)
     if index >= count:
         raise ValueError(f"{name} must be less than {count}, but got {index}.")
     return index % count

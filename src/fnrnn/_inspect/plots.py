@@ -1,17 +1,26 @@
 """The figures. Matplotlib is imported when one is drawn."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from fnrnn._optional import require
-from fnrnn._tables import printable
+from fnrnn._base.optional import require
+from fnrnn._base.tables import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MASKED_COLOUR = "0.6"
 _MOST_LABELS = 72
-_PLAIN = {"parse_math": False, "usetex": False}  # Names and labels are the user's text.
+_PLAIN: dict[str, Any] = {
+    "parse_math": False,
+    "usetex": False,
+}  # Names and labels are the user's text.
 
 
 class Timeline(NamedTuple):
@@ -19,9 +28,9 @@ class Timeline(NamedTuple):
 
     valid: np.ndarray
     resets: np.ndarray
-    labels: Sequence[Any] | None
+    labels: Sequence[object] | None
 
-    def mark(self, ax: Any) -> None:
+    def mark(self, ax: Axes) -> None:
         """A dashed line before each reset, which is fainter if only some rows have it."""
         for step in np.flatnonzero(self.resets.any(axis=1)):
             share = self.resets[step].sum() / self.valid[step].sum()
@@ -31,22 +40,22 @@ class Timeline(NamedTuple):
             style = {"linestyle": "--", "linewidth": 1, "alpha": 0.3 + 0.7 * share}
             ax.axvline(step - 0.5, color="k", path_effects=[halo], gid="reset", **style)
 
-    def label(self, ax: Any) -> None:
-        keys = ["grey is masked or padding"] * (not self.valid.any(axis=1).all())
-        some = " in some rows" * bool(
-            (self.resets.any(axis=1, keepdims=True) & self.valid & ~self.resets).any()
-        )
-        keys += [f"a dashed line is a reset{some}"] * bool(self.resets.any())
+    def label(self, ax: Axes) -> None:
+        keys = [] if self.valid.any(axis=1).all() else ["grey is masked or padding"]
+        if (self.resets.any(axis=1, keepdims=True) & self.valid & ~self.resets).any():
+            keys.append("a dashed line is a reset in some rows")
+        elif self.resets.any():
+            keys.append("a dashed line is a reset")
         ax.set_xlabel(f"step ({'; '.join(keys)})" if keys else "step")
         if self.labels is None:
             return ax.locator_params(axis="x", integer=True, min_n_ticks=1)
         steps = range(0, len(self.labels), -(-len(self.labels) // _MOST_LABELS))
         texts = [printable(str(self.labels[step])) for step in steps]
         is_crowded = len(texts) * max(map(len, texts)) > _MOST_LABELS
-        ax.set_xticks(steps, texts, rotation=90 * is_crowded, fontsize="small", **_PLAIN)
+        ax.set_xticks(steps, texts, rotation=90 if is_crowded else 0, fontsize="small", **_PLAIN)
 
 
-def timeline(valid: np.ndarray, resets: np.ndarray, labels: Any) -> Timeline:
+def timeline(valid: np.ndarray, resets: np.ndarray, labels: Sequence[object] | None) -> Timeline:
     if labels is not None and not hasattr(labels, "__len__"):
         raise TypeError(f"labels must be a sequence, but got {type(labels).__name__}.")
     if labels is not None and len(labels) != len(valid):
@@ -62,7 +71,7 @@ def heat_maps(
     steps: Timeline,
     units: slice,
     ax: Any,
-) -> Any:
+) -> Figure:
     """One panel for each (T, units) array and its bounds."""
     plt, valid = require("matplotlib.pyplot", "plot"), steps.valid[:, 0]
     widest = max(values[:, units].shape[1] for values, _ in maps.values())
@@ -70,8 +79,8 @@ def heat_maps(
     panel = min(max(0.2 + widest / 100, 1.25), 3)
     axes = _subplots(len(maps), 0.9 + panel * len(maps)) if ax is None else _panels(ax, len(maps))
     for ax, (name, (values, bounds)) in zip(axes, maps.items(), strict=True):
-        own = units if range(values.shape[1])[units] else slice(None)
-        shown, values = range(values.shape[1])[own], values[:, own].astype(np.float64)
+        chosen = units if range(values.shape[1])[units] else slice(None)
+        shown, values = range(values.shape[1])[chosen], values[:, chosen].astype(np.float64)
         low, high = _limits(values[valid], bounds)
         colours = plt.get_cmap("RdBu_r" if low < 0 else "viridis")
         image = ax.imshow(
@@ -94,12 +103,12 @@ def heat_maps(
         ax.tick_params(bottom=ax is axes[-1], labelbottom=ax is axes[-1])
     axes[0].set_title(printable(title), fontsize="medium", **_PLAIN)
     steps.label(axes[-1])
-    return axes[0].figure
+    return cast("Figure", axes[0].figure)
 
 
 def log_curves(
     title: str, ylabel: str, curves: Mapping[str, np.ndarray], steps: Timeline, ax: Any
-) -> Any:
+) -> Figure:
     """One line for each (T,) array. What a logarithmic axis cannot show is marked at its edges."""
     (ax,) = _subplots(1, height=3.5) if ax is None else _panels(ax, 1)
     real, keys = steps.valid.any(axis=1), {}
@@ -127,7 +136,7 @@ def log_curves(
         )
     steps.mark(ax)
     ax.set(yscale="log", xlim=(-0.5, len(steps.valid) - 0.5))
-    ax.set_ymargin(0.05 + 0.05 * len(curves) * bool(keys))
+    ax.set_ymargin(0.05 + 0.05 * len(curves) if keys else 0.05)
     ax.set_ylabel(printable(ylabel), **_PLAIN)
     ax.set_title(printable(title), fontsize="medium", **_PLAIN)
     steps.label(ax)
@@ -141,7 +150,7 @@ def log_curves(
 def _panels(ax: Any, count: int) -> list[Any]:
     """The user's axes. A single one is divided, if several are needed."""
     axes = list(np.ravel(ax))
-    if not all(isinstance(own, require("matplotlib.axes", "plot").Axes) for own in axes):
+    if not all(isinstance(panel, require("matplotlib.axes", "plot").Axes) for panel in axes):
         raise TypeError(f"ax must be Matplotlib's Axes, but got {type(axes[0]).__name__}.")
     if len(axes) == 1 < count:
         axes[0].set_axis_off()
@@ -159,7 +168,7 @@ def _limits(values: np.ndarray, bounds: tuple[float, float]) -> tuple[float, flo
     return low if np.isfinite(low) else -largest, high if np.isfinite(high) else largest
 
 
-def _subplots(count: int, height: float) -> list[Any]:
+def _subplots(count: int, height: float) -> list[Axes]:
     plt = require("matplotlib.pyplot", "plot")
     figure, axes = plt.subplots(
         count, sharex=True, squeeze=False, figsize=(8, height), layout="constrained"
@@ -171,5 +180,5 @@ def _subplots(count: int, height: float) -> list[Any]:
     return list(axes[:, 0])
 
 
-def _close(figure: Any, **_: Any) -> None:
+def _close(figure: Figure, **_: object) -> None:
     require("matplotlib.pyplot", "plot").close(figure)

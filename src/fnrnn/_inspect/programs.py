@@ -7,16 +7,18 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
+from jax import Array
 
-from fnrnn._inspect.call import Call
+from fnrnn._base.types import Device, PyTree
+from fnrnn._base.undocumented import Aval
+from fnrnn._inspect.call import StackCall
 from fnrnn._inspect.recording import Results
 from fnrnn._ops import stack
-from fnrnn._ops.stack import Operands
-from fnrnn._program.program import Program
+from fnrnn._ops.route import Route
+from fnrnn._ops.stack import StackArrays
 
 
 class Programs(NamedTuple):
@@ -27,10 +29,10 @@ class Programs(NamedTuple):
         linearise: The forward pass, and a pull-back whose leaves are what it saved.
     """
 
-    inference: Callable[[Any], Any]
-    linearise: Callable[[Any], tuple[Any, Any]]
+    inference: Callable[[PyTree], PyTree]
+    linearise: Callable[[PyTree], tuple[PyTree, PyTree]]
 
-    def training(self, operands: Any, d_results: Any) -> Any:
+    def training(self, operands: PyTree, d_results: PyTree) -> PyTree:
         """The results, and the gradients of the input, the initial state and the parameters."""
         results, pull_back = self.linearise(operands)
         return results, pull_back(d_results)
@@ -41,32 +43,28 @@ class Subject(NamedTuple):
 
     Attributes:
         rows: The first rows of the summary.
-        asked: The `implementation` that was given.
-        routes: For each scan, its program, or why it has none.
-        dtype: What a built-in layer computes in. None for a scan, where its program tells.
+        routes: That of a built-in layer, or one for each scan.
         flops: Those of the forward pass.
     """
 
     title: str
     rows: list[tuple[str, str]]
-    asked: str
-    routes: list[Program | str]
-    dtype: np.dtype | None
-    operands: Any
+    routes: list[Route]
+    operands: PyTree
     functions: Programs
     flops: int
     checkpoint_every: int | None
     parameter_bytes: int
 
 
-def programs(call: Call, implementation: str) -> Programs:
+def programs(call: StackCall, implementation: str) -> Programs:
     config = replace(call.config, implementation=implementation)
 
-    def inference(operands: Operands) -> Results:
+    def inference(operands: StackArrays) -> Results:
         return stack.run(config, operands)
 
-    def linearise(operands: Operands) -> tuple[Results, Any]:
-        def run(x: Any, hx: Any, params: Any) -> Results:
+    def linearise(operands: StackArrays) -> tuple[Results, PyTree]:
+        def run(x: PyTree, hx: PyTree, params: PyTree) -> Results:
             return inference(operands._replace(x=x, hx=hx, params=params))
 
         return jax.vjp(run, operands.x, operands.hx, operands.params)
@@ -74,7 +72,7 @@ def programs(call: Call, implementation: str) -> Programs:
     return Programs(inference, linearise)
 
 
-def home_device(call: Call | Subject) -> Any:
+def home_device(call: StackCall | Subject) -> Device:
     """The device that the call runs on, or the first of several."""
     for array in jax.tree.leaves(call.operands):
         if isinstance(array, jax.Array) and array.committed:
@@ -83,14 +81,14 @@ def home_device(call: Call | Subject) -> Any:
     return default
 
 
-def platform_of(device: Any) -> str:
+def platform_of(device: Device) -> str:
     """The name under which JAX lowers for a device. A GPU's own `platform` is only "gpu"."""
     if device.platform != "gpu":
         return device.platform
     return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
 
 
-def flops(call: Call, training: bool) -> int:
+def flops(call: StackCall, training: bool) -> int:
     """Multiplications and additions in the matrix products of the real steps.
 
     XLA's own count takes a loop's body once and a custom call as nothing, so it is no use here.
@@ -105,11 +103,11 @@ def training_flops(forward: int, checkpoint_every: int | None) -> int:
     return forward * (3 if checkpoint_every is None else 4)
 
 
-def size_in_bytes(array: Any) -> int:
+def size_in_bytes(array: Array | Aval) -> int:
     return math.prod(array.shape) * array.dtype.itemsize
 
 
-def place(function: Any) -> str:
+def place(function: Callable[..., object]) -> str:
     """A function's file and line. Our own files are named from the package down."""
     while isinstance(function, functools.partial):
         function = function.func

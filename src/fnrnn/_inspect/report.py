@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rich.console import Group
 from rich.text import Text
 
-from fnrnn._tables import Grid, as_text, printable
+from fnrnn._base.tables import Grid, as_text, printable
 
 _WIDTH = 100
 _LISTING_STYLE = "max-height: 30em; overflow: auto; white-space: pre; font-size: 85%"

@@ -1,18 +1,18 @@
 """All calls of one recurrent module in a run, as one sequence."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
-from fnrnn import _checks
+from fnrnn._base import checks
+from fnrnn._base.types import PyTree
 from fnrnn._inspect import visits
 from fnrnn._inspect.observed import Observed, position
-from fnrnn._inspect.visits import Given, Loss, Run
+from fnrnn._inspect.visits import Given, Loss, ModelRun
 
 
-def choose(given: Given, run: Run, at: str | None) -> str:
+def choose(given: Given, run: ModelRun, at: str | None) -> str:
     """The path that `at` stands for."""
     paths = list(dict.fromkeys(visit.path for visit in run.visits))
     if at is None:
@@ -41,7 +41,7 @@ class Study:
         resets: The same, true where a new sequence begins.
     """
 
-    def __init__(self, given: Given, at: Any, loss: Loss | None = None) -> None:
+    def __init__(self, given: Given, at: str | None, loss: Loss | None = None) -> None:
         run = visits.run(given, at, loss)
         self.path = choose(given, run, at)
         self.visits = [visit for visit in run.visits if visit.path == self.path]
@@ -56,12 +56,14 @@ class Study:
     def resets(self) -> np.ndarray:
         return self.join(lambda call, _: call.resets)
 
-    def join(self, function: Callable[[Observed, Any], Any]) -> Any:
+    def join(self, function: Callable[[Observed, PyTree], PyTree]) -> PyTree:
         """The trees of (T, B, ...) arrays that `function(call, d_results)` gives, as one."""
 
-        def joined(axis: int, trees: list[Any]) -> Any:
+        def joined(axis: int, trees: list[PyTree]) -> PyTree:
             leaves, structure = zip(*map(_flatten, trees), strict=True)
-            return structure[0]([np.concatenate(own, axis) for own in zip(*leaves, strict=True)])
+            return structure[0](
+                [np.concatenate(arrays, axis) for arrays in zip(*leaves, strict=True)]
+            )
 
         with jax.debug_nans(False), jax.debug_infs(False):
             parts = [
@@ -78,22 +80,23 @@ class Study:
     def locate(self, layer: int, reverse: bool) -> int:
         """The place of a layer and direction in `passes`. A negative layer counts from the top."""
         passes = self.call.passes
-        key = (position("layer", layer, passes[-1][0] + 1), _checks.flag("reverse", reverse))
+        key = (position("layer", layer, passes[-1][0] + 1), checks.flag("reverse", reverse))
         if key not in passes and reverse:
             raise ValueError("reverse=True needs a bidirectional layer, but this one is not.")
         return passes.index(key) if key in passes else 0  # A lone cell may run in reverse.
 
-    def title(self, name: Any) -> str:
-        count = len(self.visits)
-        return f"{name}{f' at {self.path}' * bool(self.path)}{f', {count} calls' * (count > 1)}"
+    def title(self, name: object) -> str:
+        place = f" at {self.path}" if self.path else ""
+        calls = f", {len(self.visits)} calls" if len(self.visits) > 1 else ""
+        return f"{name}{place}{calls}"
 
 
-def _flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def _flatten(tree: PyTree) -> tuple[list[np.ndarray], Callable[[list[np.ndarray]], PyTree]]:
     """An array, or a list of dictionaries, whose order JAX would not keep."""
     if not isinstance(tree, list):
         return [tree], lambda leaves: leaves[0]
 
-    def rebuild(leaves: list[Any]) -> Any:
+    def rebuild(leaves: list[np.ndarray]) -> PyTree:
         remaining = iter(leaves)
         return [{name: next(remaining) for name in named} for named in tree]
 

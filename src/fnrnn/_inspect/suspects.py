@@ -5,33 +5,40 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
-from fnrnn._backends.reference import Probes
-from fnrnn._checks import is_float
-from fnrnn._inspect.call import Call
+from fnrnn._backends.loop.reference import Probes
+from fnrnn._base.checks import is_float
+from fnrnn._base.types import AnyArray, PyTree
+from fnrnn._inspect.call import StackCall
 from fnrnn._inspect.cell_calls import CellCall, RecurrentCall
 from fnrnn._inspect.finding import Finding
 from fnrnn._inspect.observed import Observed
-from fnrnn._ops.stack import Operands
+from fnrnn._modules.any_cell import Variables
+from fnrnn._ops.stack import StackArrays
 
 
 class _Suspect(NamedTuple):
     """A sequence of shape (T, B, width), or a parameter, which every step reads whole."""
 
     source: str
-    values: Any
+    values: AnyArray
     is_parameter: bool = False
 
 
-def forward(call: Any) -> Iterator[Finding]:
-    return _forward(call) if isinstance(call, Call) else _cell_forward(call)
+def forward(call: StackCall | CellCall) -> Iterator[Finding]:
+    return _forward(call) if isinstance(call, StackCall) else _cell_forward(call)
 
 
-def backward(call: Any, d_results: Any) -> Iterator[Finding]:
-    return _backward(call, d_results) if isinstance(call, Call) else _cell_backward(call, d_results)
+def backward(call: StackCall | CellCall, d_results: PyTree) -> Iterator[Finding]:
+    return (
+        _backward(call, d_results)
+        if isinstance(call, StackCall)
+        else _cell_backward(call, d_results)
+    )
 
 
-def in_arrays(arrays: Mapping[str, Any], backward: bool, *where: Any) -> Iterator[Finding]:
+def in_arrays(arrays: Mapping[str, AnyArray], backward: bool, *where: Any) -> Iterator[Finding]:
     """The first bad entry of each array that has one."""
     for name, values in arrays.items():
         if (index := _first(~np.isfinite(values := np.asarray(values)))) is not None:
@@ -39,20 +46,20 @@ def in_arrays(arrays: Mapping[str, Any], backward: bool, *where: Any) -> Iterato
 
 
 def _cell_forward(call: CellCall) -> Iterator[Finding]:
-    for (_, reverse), own in zip(call.passes, call.steps(), strict=True):
+    for (_, reverse), steps in zip(call.passes, call.steps(), strict=True):
         suspects = [
-            *_leaves(call, "input", own.x),
-            *_leaves(call, "state", own.before),
+            *_leaves(call, "input", steps.x),
+            *_leaves(call, "state", steps.before),
             *(
                 _Suspect(name, np.asarray(a), True)
                 for name, a in _variables(call.operands.variables).items()
             ),
-            *_leaves(call, "output", (own.after, own.y)),
+            *_leaves(call, "output", (steps.after, steps.y)),
         ]
         yield from _in_steps(call, suspects, 0, reverse, backward=False)
 
 
-def _cell_backward(call: CellCall, d_results: Any) -> Iterator[Finding]:
+def _cell_backward(call: CellCall, d_results: PyTree) -> Iterator[Finding]:
     if not isinstance(call, RecurrentCall):
         d_step = jax.tree.map(lambda leaf: leaf[None], d_results)
         yield from _in_steps(call, _leaves(call, "state", d_step), 0, False, backward=True)
@@ -60,32 +67,32 @@ def _cell_backward(call: CellCall, d_results: Any) -> Iterator[Finding]:
     d_after, d_x, d_variables = call.pull_back(d_results)
     d_output, d_x = jax.tree.map(lambda a: np.moveaxis(a, call.time_axis, 0), (d_results[0], d_x))
     yield from _in_steps(call, _leaves(call, "loss", d_output), 0, call.passes[0][1], backward=True)
-    for (_, reverse), own in zip(call.passes, d_after, strict=True):
-        yield from _in_steps(call, _leaves(call, "state", own), 0, reverse, backward=True)
+    for (_, reverse), d_state in zip(call.passes, d_after, strict=True):
+        yield from _in_steps(call, _leaves(call, "state", d_state), 0, reverse, backward=True)
     yield from _in_steps(call, _leaves(call, "input", d_x), 0, False, backward=True)
     yield from in_arrays(_variables(d_variables), True, 0)
 
 
-def _leaves(call: CellCall, source: str, tree: Any) -> list[_Suspect]:
+def _leaves(call: CellCall, source: str, tree: PyTree) -> list[_Suspect]:
     floats = list(filter(is_float, jax.tree.leaves(tree)))
     return [_Suspect(source, values) for values in call.named("", floats).values()]
 
 
-def _variables(variables: Any) -> dict[str, Any]:
+def _variables(variables: Variables) -> dict[str, Array]:
     """Under their names in the layer."""
     found = {}
-    for (direction, *place), own in variables.items():
-        for path, leaf in jax.tree.leaves_with_path(own):
+    for (direction, *place), tree in variables.items():
+        for path, leaf in jax.tree.leaves_with_path(tree):
             keys = [key.key for key in path[1:] if hasattr(key, "key")]  # Linen's, past `params`
             names = [("cell", "reverse_cell")[direction], *(keys or place)]
             found |= {".".join(map(str, names)): leaf} if is_float(leaf) else {}
     return found
 
 
-def _forward(call: Call) -> Iterator[Finding]:
+def _forward(call: StackCall) -> Iterator[Finding]:
     ((_, final), steps), gates = call.recorded, call.cell.gates
     for number, ((layer, reverse), step) in enumerate(zip(call.passes, steps, strict=True)):
-        params = _own(call, call.operands.params, layer, reverse)
+        params = _of_direction(call, call.operands.params, layer, reverse)
         suspects = [
             # The layer below has been found finite, so only dropout's scaling can have overflowed.
             _Suspect("dropout" if layer else "input", step.x),
@@ -100,7 +107,7 @@ def _forward(call: Call) -> Iterator[Finding]:
         yield from _in_state(call, final, number, "state", backward=False)
 
 
-def _backward(call: Call, d_results: Any) -> Iterator[Finding]:
+def _backward(call: StackCall, d_results: PyTree) -> Iterator[Finding]:
     (d_output, d_final), (d_steps, d_operands) = d_results, call.pull_back(d_results)
     top = call.config.layout.num_layers - 1
     halves = np.split(call.time_first(d_output), len(call.config.layout.directions), axis=-1)
@@ -115,7 +122,9 @@ def _backward(call: Call, d_results: Any) -> Iterator[Finding]:
     yield from _in_steps(call, [d_input], 0, False, backward=True)
 
 
-def _backward_pass(call: Call, d: Probes, d_operands: Operands, number: int) -> Iterator[Finding]:
+def _backward_pass(
+    call: StackCall, d: Probes, d_operands: StackArrays, number: int
+) -> Iterator[Finding]:
     layer, reverse = call.passes[number]
     suspects = [
         *(_Suspect("state", part) for part in d.after),
@@ -124,7 +133,9 @@ def _backward_pass(call: Call, d: Probes, d_operands: Operands, number: int) -> 
     ]
     yield from _in_steps(call, suspects, layer, reverse, backward=True)
     yield from _in_state(call, d_operands.hx or (), number, "state", backward=True)
-    yield from in_arrays(_own(call, d_operands.params, layer, reverse), True, layer, reverse)
+    yield from in_arrays(
+        _of_direction(call, d_operands.params, layer, reverse), True, layer, reverse
+    )
 
 
 def _in_steps(
@@ -134,7 +145,7 @@ def _in_steps(
     if not suspects:
         return
     is_finite = [np.isfinite(s.values).all(axis=None if s.is_parameter else -1) for s in suspects]
-    bad = np.stack([call.valid & ~own for own in is_finite], axis=1)
+    bad = np.stack([call.valid & ~flags for flags in is_finite], axis=1)
     order = np.arange(len(bad))[:: -1 if reverse != backward else 1]
     if (found := _first(bad[order])) is None:
         return
@@ -145,7 +156,7 @@ def _in_steps(
 
 
 def _in_state(
-    call: Call, state: Any, number: int, source: str, backward: bool
+    call: StackCall, state: PyTree, number: int, source: str, backward: bool
 ) -> Iterator[Finding]:
     for part in state:
         rows = np.atleast_2d(np.asarray(part)[number])
@@ -156,21 +167,23 @@ def _in_state(
 
 def _by_gate(gates: tuple[str, ...], *joined: Any) -> Iterator[_Suspect]:
     parts = [np.split(values, len(gates), axis=-1) for values in joined]
-    for name, *own in zip(gates, *parts, strict=True):
-        yield from (_Suspect(f"gate {name}", values) for values in own)
+    for name, *of_gate in zip(gates, *parts, strict=True):
+        yield from (_Suspect(f"gate {name}", values) for values in of_gate)
 
 
-def _own(call: Call, params: Mapping[str, Any], layer: int, reverse: bool) -> dict[str, np.ndarray]:
+def _of_direction(
+    call: StackCall, params: Mapping[str, AnyArray], layer: int, reverse: bool
+) -> dict[str, np.ndarray]:
     """The entries of `params` that belong to one layer and direction."""
     layout = call.config.layout
     names = (layout.name(kind, layer, reverse) for kind in layout.layer_shapes(layer))
     return {name: np.asarray(params[name]) for name in names}
 
 
-def _rounded(call: Call, values: Any) -> np.ndarray:
+def _rounded(call: StackCall, values: AnyArray) -> np.ndarray:
     """In the dtype of the products, where float16 overflows long before the float32 state."""
     with np.errstate(over="ignore"):
-        return values.astype(call.dtype)
+        return np.asarray(values).astype(call.dtype)
 
 
 def _first(mask: np.ndarray) -> tuple[int, ...] | None:

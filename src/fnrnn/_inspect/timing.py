@@ -5,17 +5,21 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 from time import perf_counter
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
+from jax import Array
 
-from fnrnn import _checks
-from fnrnn._backends import BACKENDS, refusals
+from fnrnn._backends import BACKENDS
+from fnrnn._base import checks
+from fnrnn._base.types import PyTree
 from fnrnn._inspect import visits
-from fnrnn._inspect.call import Call
+from fnrnn._inspect.call import StackCall
+from fnrnn._inspect.models import FlaxModule
 from fnrnn._inspect.programs import flops, home_device, platform_of, programs
 from fnrnn._inspect.report import Page, Report, quantity
+from fnrnn._ops.layers import Flags, Lengths, SequenceInput
 
 _MIN_ROUNDS = 3
 # An implementation keeps the machine for this many seconds a turn, so that its caches are warm.
@@ -31,9 +35,9 @@ class Timings(Report):
         declined: For each one that cannot run this call, the reason.
     """
 
-    def __init__(self, call: Call, seconds: float) -> None:
+    def __init__(self, call: StackCall, seconds: float) -> None:
         self._call, self._device = call, home_device(call)
-        self.declined = refusals(platform_of(self._device), call.dtype, call.program)
+        self.declined = call.route.refusals(platform_of(self._device))
         operands = jax.tree.map(jnp.asarray, call.operands)
         inference, training = {}, {}
         for name in (name for name in BACKENDS if name not in self.declined):
@@ -46,7 +50,7 @@ class Timings(Report):
 
     def fastest(self, training: bool = False) -> str:
         """The implementation with the shortest time, for inference or for training."""
-        times = self.training if _checks.flag("training", training) else self.inference
+        times = self.training if checks.flag("training", training) else self.inference
         return min(times, key=times.__getitem__)
 
     def _page(self) -> Page:
@@ -72,14 +76,14 @@ class Timings(Report):
 
 
 def time_implementations(
-    layer: Any,
-    input: Any,
-    hx: Any = None,
+    layer: FlaxModule,
+    input: SequenceInput,
+    hx: PyTree = None,
     *,
-    lengths: Any = None,
-    resets: Any = None,
+    lengths: Lengths = None,
+    resets: Flags = None,
     deterministic: bool | None = None,
-    rngs: Any = None,
+    rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     seconds: float = 2.0,
 ) -> Timings:
     """Time `layer(input, hx, ...)` with each implementation that can run it, under `jit`.
@@ -98,7 +102,7 @@ def time_implementations(
     masks = {"lengths": lengths, "resets": resets, "deterministic": deterministic, "rngs": rngs}
     given = visits.Given("time_implementations", layer, (input, hx), masks)
     call = visits.run(given).visits[0].calls[0] if given.is_layer else None
-    if not isinstance(call, Call):
+    if not isinstance(call, StackCall):
         raise TypeError(
             "layer must be an NNX or bound Linen RNN, GRU or LSTM of fnrnn's, but got "
             f"{type(layer).__module__}.{type(layer).__name__}."
@@ -106,7 +110,7 @@ def time_implementations(
     return Timings(call, seconds)
 
 
-def _race(runners: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
+def _race(runners: dict[str, Callable[[], PyTree]], seconds: float) -> dict[str, float]:
     """Each runner's median time. They take turns, so that a change in load falls on them all."""
     for run in runners.values():
         jax.block_until_ready(run())
@@ -120,7 +124,7 @@ def _race(runners: dict[str, Callable[[], Any]], seconds: float) -> dict[str, fl
     return {name: median(samples) for name, samples in times.items()}
 
 
-def _take_turn(run: Callable[[], Any], seconds: float) -> list[float]:
+def _take_turn(run: Callable[[], PyTree], seconds: float) -> list[float]:
     samples: list[float] = []
     deadline = perf_counter() + seconds
     while not samples or perf_counter() < deadline:

@@ -2,32 +2,38 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
 
-from fnrnn import _ops, _recurrent
-from fnrnn._backends import loop
+from fnrnn import _ops
+from fnrnn._backends.loop import running
+from fnrnn._base.types import PyTree
 from fnrnn._inspect import models, taps
-from fnrnn._inspect.call import Call
-from fnrnn._inspect.cell_calls import OneStep, RecurrentCall, StepCall
+from fnrnn._inspect.call import StackCall
+from fnrnn._inspect.cell_calls import RecurrentCall, StepArrays, StepCall
+from fnrnn._inspect.models import FlaxModule
 from fnrnn._inspect.observed import Observed, check_concrete
-from fnrnn._linen_recurrent import Recurrent as LinenRecurrent
+from fnrnn._linen.layers import LinenStack
+from fnrnn._linen.recurrent import Recurrent as LinenRecurrent
+from fnrnn._modules import recurrent
+from fnrnn._modules.any_cell import AnyCell, feature_axes
 from fnrnn._nnx import Recurrent
 from fnrnn._nnx.layers import Stack
-from fnrnn.linen import _Stack as LinenStack
 
 Loss = Callable[..., Any]
 _Tool = TypeVar("_Tool", bound=Callable[..., Any])
 _OF_THE_TOOL = ("at", "loss", "platform", "seconds")
 _CALLS = {
-    _ops.apply: Call.of_layer,
-    _ops.apply_cell: Call.of_cell,
-    _recurrent.call: RecurrentCall.of,
+    _ops.apply: StackCall.of_layer,
+    _ops.apply_cell: StackCall.of_cell,
+    recurrent.call: RecurrentCall.of,
 }
 
 
@@ -36,8 +42,8 @@ class Given(NamedTuple):
 
     tool: str
     model: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[PyTree, ...]
+    kwargs: dict[str, PyTree]
 
     @property
     def is_layer(self) -> bool:
@@ -49,15 +55,15 @@ def gathers_arguments(tool: _Tool) -> _Tool:
     signature = inspect.signature(tool)
 
     @wraps(tool)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Sequence[PyTree], **kwargs: Any) -> PyTree:
         try:
             bound = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(f"{tool.__name__}() {error}") from None
-        own = {key: kwargs.pop(key) for key in _OF_THE_TOOL if key in bound}
+        of_tool = {key: kwargs.pop(key) for key in _OF_THE_TOOL if key in bound}
         kwargs.pop("layer", None)
         args = args[1:] or (kwargs.pop("input"),)
-        return tool(Given(tool.__name__, bound["layer"], args, kwargs), None, **own)
+        return tool(Given(tool.__name__, bound["layer"], args, kwargs), None, **of_tool)
 
     return call  # pyright: ignore[reportReturnType]
 
@@ -68,19 +74,19 @@ class Visit:
 
     path: str
     calls: list[Any]
-    d_results: list[Any] = field(default_factory=list)
+    d_results: list[PyTree] = field(default_factory=list)
 
 
-class Run(NamedTuple):
+class ModelRun(NamedTuple):
     """The visits in their order, and the model's output. With a loss, also its gradients."""
 
     visits: list[Visit]
-    output: Any = None
+    output: PyTree = None
     loss: Any = None
-    gradients: dict[str, Any] | None = None
+    gradients: dict[str, Array] | None = None
 
 
-def run(given: Given, at: Any = None, loss: Loss | None = None) -> Run:
+def run(given: Given, at: str | None = None, loss: Loss | None = None) -> ModelRun:
     """Run a copy of the model. `at` names a module to take for a cell, whatever its class."""
     if at is not None and not isinstance(at, str):
         raise TypeError(f"at must be a dotted path such as 'blocks.1', but got {at!r}.")
@@ -97,18 +103,22 @@ class _Stop(Exception):
 class _Stopper:
     """A `models.Watcher` for a lone layer."""
 
-    def __call__(self, module: Any, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    def __call__(
+        self, module: FlaxModule, function: Callable[..., Any], arguments: dict[str, Any]
+    ) -> PyTree:
         with jax.disable_jit(False):
             raise _Stop(_CALLS[function](module, **arguments))
 
-    def wants(self, path: str, module: Any) -> bool:
+    def wants(self, path: str, module: FlaxModule) -> bool:
         return False
 
-    def step(self, path: str, cell: Any, run: Callable[[], Any], args: Any) -> Any:
+    def step(
+        self, path: str, cell: AnyCell, run: Callable[[], PyTree], args: Sequence[PyTree]
+    ) -> PyTree:
         return run()
 
 
-def _run_layer(given: Given, loss: Loss | None) -> Run:
+def _run_layer(given: Given, loss: Loss | None) -> ModelRun:
     kind, kwargs = type(given.model), {k: v for k, v in given.kwargs.items() if v is not None}
     # A subclass may also be given the arguments of the layer that it is built on.
     methods = [vars(cls)["__call__"] for cls in kind.__mro__ if "__call__" in vars(cls)]
@@ -123,15 +133,15 @@ def _run_layer(given: Given, loss: Loss | None) -> Run:
     except _Stop as stop:
         (call,) = stop.args
     if loss is None:
-        return Run([Visit("", [call])])
+        return ModelRun([Visit("", [call])])
     # The loss stays outside `jit`, so that a new one does not compile the layer again.
     value, d_results = jax.value_and_grad(
         lambda results: _scalar(loss(*call.result(*results))), allow_int=True
     )(call.recorded[0])
-    return Run([Visit("", [call], [d_results])], None, value, {})
+    return ModelRun([Visit("", [call], [d_results])], None, value, {})
 
 
-def _takes(method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+def _takes(method: Callable[..., Any], args: Sequence[PyTree], kwargs: dict[str, Any]) -> bool:
     try:
         inspect.signature(method).bind(None, *args, **kwargs)
     except TypeError:
@@ -139,14 +149,14 @@ def _takes(method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> boo
     return True
 
 
-def _run_model(given: Given, at: str | None, loss: Loss | None) -> Run:
+def _run_model(given: Given, at: str | None, loss: Loss | None) -> ModelRun:
     watcher = _Watcher(at)
     if loss is None:
         output = models.run(given.model, watcher, given.args, given.kwargs)
         jax.effects_barrier()
-        return Run(watcher.visits, output)
+        return ModelRun(watcher.visits, output)
 
-    def scalar(params: dict[str, Any], probe: Any) -> Any:
+    def scalar(params: dict[str, Array], probe: Array | float) -> PyTree:
         watcher.probe = probe
         output = models.run(given.model, watcher, given.args, given.kwargs, params)
         arrays = [leaf for leaf in jax.tree.leaves(output) if isinstance(leaf, jax.Array)]
@@ -157,10 +167,10 @@ def _run_model(given: Given, at: str | None, loss: Loss | None) -> Run:
     watcher.is_listening = False  # `jax.checkpoint` runs the calls again.
     gradients, _ = pull_back(jnp.ones_like(value))
     jax.effects_barrier()
-    return Run(watcher.visits, output, value, gradients)
+    return ModelRun(watcher.visits, output, value, gradients)
 
 
-def _scalar(value: Any) -> jax.Array:
+def _scalar(value: ArrayLike) -> jax.Array:
     value = jnp.asarray(value)
     if value.shape != () or not jnp.issubdtype(value.dtype, jnp.floating):
         raise TypeError(
@@ -169,7 +179,7 @@ def _scalar(value: Any) -> jax.Array:
     return value
 
 
-def check_loss(given: Given, loss: Any, of_layer: Loss, of_model: Loss) -> Loss:
+def check_loss(given: Given, loss: Loss | None, of_layer: Loss, of_model: Loss) -> Loss:
     """`loss`, if it can take what the module returns, or one of the defaults."""
     names = ("output", "state") if given.is_layer else ("output",)
     if loss is None:
@@ -188,54 +198,61 @@ class _Watcher:
 
     def __init__(self, at: str | None) -> None:
         self.visits: list[Visit] = []
-        self.probe: Any = None
+        self.probe: Array | float | None = None
         self.is_listening = True
         self._at = at
         self._places = Counter[str]()
 
-    def __call__(self, module: Any, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    def __call__(
+        self, module: FlaxModule, function: Callable[..., Any], arguments: dict[str, Any]
+    ) -> PyTree:
         path = models.path_of(module)
         with models.watching(None), jax.disable_jit(False):
             if path is None:
                 return function(**arguments)
             call = _CALLS[function](module, **arguments)
-            if isinstance(call, Call):
+            if isinstance(call, StackCall):
                 return call.result(*self._keep(path, call, call.run()))
             *results, changed = function(**arguments | {"input": None})
             return *call.result(*self._keep(path, call, tuple(results))), changed
 
-    def wants(self, path: str, module: Any) -> bool:
+    def wants(self, path: str, module: FlaxModule) -> bool:
         return hasattr(module, "initialize_carry") or same_path(self._at, path)
 
-    def step(self, path: str, cell: Any, run: Callable[[], Any], args: Any) -> Any:
+    def step(
+        self, path: str, cell: AnyCell, run: Callable[[], PyTree], args: Sequence[PyTree]
+    ) -> PyTree:
         places, results = self._places[path], run()
         is_pair = len(args) > 1 and isinstance(results, tuple | list) and len(results) == 2
         # A call that made one of its own at this path is `nn.scan` around the cell.
         if not is_pair or self._places[path] > places or not _is_alike(args[0], results[0]):
             return results
-        shape, features = jnp.shape(jax.tree.leaves(args[0])[0]), _recurrent.feature_axes(cell)
+        shape, features = jnp.shape(jax.tree.leaves(args[0])[0]), feature_axes(cell)
         with models.watching(None):
             cells, variables = models.split(cell)
-        operands = OneStep(args[1], args[0], results[0], results[1], variables)
+        operands = StepArrays(args[1], args[0], results[0], results[1], variables)
         call = StepCall(
             type(cell).__name__, operands, cells, shape[: max(len(shape) - features, 0)]
         )
         return self._keep(path, call, results)
 
-    def _keep(self, path: str, call: Observed, results: Any) -> Any:
+    def _keep(self, path: str, call: Observed, results: PyTree) -> PyTree:
         """Visit this place whenever it runs. The backward pass meets its visits in reverse."""
         self._places[path] += 1
         waiting, zeros = list[Visit](), taps.no_gradient(results)
         is_step = isinstance(call, StepCall) or getattr(call, "front", None) is not None
-        around = loop.MASKS.get() if is_step else (None, None)
+        around = running.MASKS.get() if is_step else (None, None)
 
-        def forward(members: list[Any]) -> None:
+        def forward(members: list[PyTree]) -> None:
             if self.is_listening:
-                calls = [replace(call, operands=own, around=masks) for own, masks in members]
+                calls = [
+                    replace(call, operands=operands_of_member, around=masks)
+                    for operands_of_member, masks in members
+                ]
                 waiting.append(Visit(path, calls, [zeros] * len(calls)))
                 self.visits.append(waiting[-1])
 
-        def backward(members: list[Any]) -> None:
+        def backward(members: list[PyTree]) -> None:
             waiting.pop().d_results = members
 
         taps.send(forward, (call.operands, around), along=results)
@@ -247,6 +264,6 @@ def same_path(at: str | None, path: str) -> bool:
     return at is not None and at.replace("/", ".").replace("_", ".") == path.replace("_", ".")
 
 
-def _is_alike(before: Any, after: Any) -> bool:
+def _is_alike(before: PyTree, after: PyTree) -> bool:
     shapes = [list(map(jnp.shape, jax.tree.leaves(state))) for state in (before, after)]
     return bool(shapes[0]) and shapes[0] == shapes[1]

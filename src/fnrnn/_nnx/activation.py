@@ -3,9 +3,9 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from fnrnn import _checks
-from fnrnn._arguments import documented
 from fnrnn._backends import IMPLEMENTATIONS
+from fnrnn._base import checks
+from fnrnn._modules.signatures import documented
 from fnrnn._nnx.modes import Modes
 from fnrnn._ops import check_approximate, gelu
 
@@ -16,7 +16,7 @@ class GELU(Modes):
 
     def __init__(self, approximate: str | bool = "none", *, implementation: str = "auto") -> None:
         self.approximate = check_approximate(approximate)
-        self.implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
+        self.implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)
 
     def __call__(self, input: ArrayLike) -> Array:
         return gelu(input, self.approximate, implementation=self.implementation)
@@ -28,4 +28,4 @@ class GELU(Modes):
           implementation: "auto", "native", "cuda", "xla" or "reference".
         """
         if implementation is not None:
-            self.implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
+            self.implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)

@@ -9,18 +9,21 @@ from flax import nnx
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import Mesh, NamedSharding
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from fnrnn import _checks, _flax, _ops
+from fnrnn import _ops
 from fnrnn._backends import IMPLEMENTATIONS
+from fnrnn._base import checks
+from fnrnn._base.types import AnyArray, PyTree
+from fnrnn._base.undocumented import Tracer
 from fnrnn._errors import ShapeError
 from fnrnn._layout import Layout
+from fnrnn._models.walk import Leaf, index
+from fnrnn._modules import common
 from fnrnn._nnx import default_state
-from fnrnn._nnx.leaves import Leaf, index
 from fnrnn._nnx.modes import Viewable
 from fnrnn._ops.eager import is_concrete
 from fnrnn._ops.initializers import Initializer, Initializers
-from fnrnn._undocumented import Tracer
 
 
 class Options(TypedDict, total=False):
@@ -58,7 +61,7 @@ _STRUCTURE = (
 class Weighted(Viewable):
     """Holds the parameters of a layout, each as an attribute with PyTorch's name."""
 
-    @_flax.public_errors
+    @common.public_errors
     def __init__(
         self,
         layout: Layout,
@@ -80,17 +83,17 @@ class Weighted(Viewable):
         self.input_size = layout.input_size
         self.hidden_size = layout.hidden_size
         self.bias = layout.bias_ih
-        self.dtype = None if dtype is None else _checks.float_dtype("dtype", dtype)
-        self.param_dtype = _checks.float_dtype("param_dtype", param_dtype)
+        self.dtype = None if dtype is None else checks.float_dtype("dtype", dtype)
+        self.param_dtype = checks.float_dtype("param_dtype", param_dtype)
         self.precision = _ops.check_precision(precision)
-        self.implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
+        self.implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)
         self.deterministic = False
         initializers = Initializers(kernel_init, recurrent_kernel_init, bias_init)
         for name in layout.shapes():
             value = initializers.draw(rngs.params(), layout, name, self.param_dtype)
             setattr(self, name, nnx.Param(value))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         old = vars(self).get(name, value)
         is_absent_bias = name in ("bias_ih", "bias_hh") and old is None and value is not None
         if is_absent_bias or (name in _STRUCTURE and old != value):
@@ -118,7 +121,7 @@ class Weighted(Viewable):
         return self._params() | {name: leaf.value for name, leaf in self._other_leaves().items()}
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True
+        self, state_dict: Mapping[str, object], strict: bool = True
     ) -> IncompatibleKeys:
         """Take PyTorch, NumPy or JAX values, cast to each parameter's dtype.
 
@@ -150,26 +153,26 @@ class Weighted(Viewable):
             leaves[name].set(value)
         return IncompatibleKeys(missing, unexpected)
 
-    def initial_state(self, batch_size: int | None = None) -> Any:
+    def initial_state(self, batch_size: int | None = None) -> PyTree:
         """The state that a call with no `hx` starts from, usually zeros. None is unbatched."""
         stored = getattr(self, self._layout.name("weight_hh", 0, False)).dtype
         dtype = stored if self.dtype is None else self.dtype
-        zeros = _flax.zero_state(self._layout, batch_size, dtype)
+        zeros = common.zero_state(self._layout, batch_size, dtype)
         if not default_state.has_one(self):
             return zeros
         return jax.tree.map(jnp.add, zeros, default_state.for_batch(self, batch_size))
 
     def _other_leaves(self) -> dict[str, Leaf]:
         """The arrays that PyTorch's layer lacks, such as a subclass's."""
-        own, leaves = self._layout.shapes(), index(self).leaves.values()
-        return {a.name: a for a in leaves if a.name not in own and not a.is_transient}
+        standard, leaves = self._layout.shapes(), index(self).leaves.values()
+        return {a.name: a for a in leaves if a.name not in standard and not a.is_transient}
 
     def _params(self) -> dict[str, Array]:
         """`state_dict`, under a name that `nnx.tabulate` does not list as a call."""
         return {name: _value(getattr(self, name)) for name in self._layout.shapes()}
 
 
-def check_assignment(module: nnx.Module, name: str, value: Any) -> None:
+def check_assignment(module: nnx.Module, name: str, value: object) -> None:
     """Refuse a plain value in a parameter's place, where no optimiser would find it."""
     if isinstance(vars(module).get(name), nnx.Variable) and not isinstance(value, nnx.Variable):
         raise TypeError(
@@ -180,20 +183,18 @@ def check_assignment(module: nnx.Module, name: str, value: Any) -> None:
         )
 
 
-def _fitting(name: str, value: Any, old: Array) -> _checks.AnyArray:
+def _fitting(name: str, value: object, old: Array) -> AnyArray:
     """`value` as an array, which must be able to take the place of `old`."""
-    array = (
-        _checks.float_array(name, value) if _checks.is_float(old) else _checks.array(name, value)
-    )
+    array = checks.float_array(name, value) if checks.is_float(old) else checks.array(name, value)
     if array.shape != old.shape:
         raise ShapeError(f"{name} has shape {array.shape}, expected {old.shape}")
-    numbers = None if array.dtype == old.dtype else _checks.concrete(array)
-    if numbers is not None and (problem := _checks.narrowing_problem(numbers, old.dtype)):
+    numbers = None if array.dtype == old.dtype else checks.concrete(array)
+    if numbers is not None and (problem := checks.narrowing_problem(numbers, old.dtype)):
         raise ValueError(f"{name} {problem}")
     return array
 
 
-def _value(param: Any) -> Any:
+def _value(param: nnx.Variable | Array) -> Any:
     """A parameter's array, or after `nnx.eval_shape` its shape and dtype."""
     if type(param) is nnx.Param and not param.has_metadata("on_get_value"):
         raw = param.get_raw_value()
@@ -205,7 +206,7 @@ def _value(param: Any) -> Any:
     return raw if isinstance(raw, jax.ShapeDtypeStruct) else param[...]
 
 
-def place_like(value: Any, old: Any) -> Array:
+def place_like(value: ArrayLike, old: Array) -> Array:
     """A copy of `value` with the dtype of `old`, and on its devices if it has been placed."""
     new = jnp.array(value, old.dtype)
     sharding = None if isinstance(old, Tracer) else getattr(old, "sharding", None)

@@ -5,13 +5,16 @@ from typing import Any, Unpack
 from flax import nnx
 from jax.typing import ArrayLike
 
-from fnrnn import _checks, _flax, _layout
-from fnrnn._arguments import documented
+from fnrnn import _layout
+from fnrnn._base import checks
+from fnrnn._base.types import PyTree
+from fnrnn._modules import common
+from fnrnn._modules.signatures import documented
 from fnrnn._nnx.base import Options, Weighted
 from fnrnn._ops import CellClip, apply_cell, watched
 
 
-class Step(Weighted):
+class NnxCell(Weighted):
     """One step of one cell."""
 
     def __init__(
@@ -23,23 +26,23 @@ class Step(Weighted):
         rngs: nnx.Rngs,
         options: Options,
     ) -> None:
-        bias = _flax.cell_bias(bias)
+        bias = common.cell_bias(bias)
         layout = _layout.from_sizes(mode, input_size, hidden_size, 1, bias, single_step=True)
         super().__init__(layout, rngs=rngs, **options)
         if not bias:
             self.bias_ih = self.bias_hh = nnx.data(None)
 
-    @_flax.public_errors
-    def __call__(self, input: ArrayLike, hx: Any = None) -> Any:
+    @common.public_errors
+    def __call__(self, input: ArrayLike, hx: PyTree = None) -> PyTree:
         """Return the new state, given an input of shape (..., I). No `hx` is zeros."""
         return watched(self, apply_cell, self._step_arguments(input) | {"hx": hx})
 
     def _step_arguments(self, input: ArrayLike) -> dict[str, Any]:
         """The arguments of `apply_cell`, but for the state."""
-        input, params = _flax.cast(self.dtype, input, self._params())
+        x, params = common.cast(self.dtype, input, self._params())
         return {
             "mode": self._layout.mode,
-            "input": input,
+            "input": x,
             "params": params,
             "precision": self.precision,
             "implementation": self.implementation,
@@ -48,7 +51,7 @@ class Step(Weighted):
 
 
 @documented
-class RNNCell(Step):
+class RNNCell(NnxCell):
     """`torch.nn.RNNCell`: one step, called as `cell(input, hx) -> state`."""
 
     def __init__(
@@ -61,12 +64,14 @@ class RNNCell(Step):
         rngs: nnx.Rngs,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(_flax.rnn_mode(nonlinearity), input_size, hidden_size, bias, rngs, options)
+        super().__init__(
+            common.rnn_mode(nonlinearity), input_size, hidden_size, bias, rngs, options
+        )
         self.nonlinearity = nonlinearity
 
 
 @documented
-class GRUCell(Step):
+class GRUCell(NnxCell):
     """`torch.nn.GRUCell`: one step, called as `cell(input, hx) -> state`."""
 
     def __init__(
@@ -82,7 +87,7 @@ class GRUCell(Step):
 
 
 @documented
-class LSTMCell(Step):
+class LSTMCell(NnxCell):
     """`torch.nn.LSTMCell`: one step, called as `cell(input, hx) -> state`."""
 
     def __init__(
@@ -95,6 +100,6 @@ class LSTMCell(Step):
         cell_clip: CellClip = None,
         **options: Unpack[Options],
     ) -> None:
-        _checks.clip_bounds(cell_clip)
+        checks.clip_bounds(cell_clip)
         super().__init__("lstm", input_size, hidden_size, bias, rngs, options)
         self.cell_clip = tuple(cell_clip) if isinstance(cell_clip, list) else cell_clip

@@ -5,10 +5,15 @@ from typing import Any, Unpack
 from flax import nnx
 from jax import Array
 
-from fnrnn import _checks, _flax, _layout, _ops
-from fnrnn._arguments import documented
+from fnrnn import _layout, _ops
+from fnrnn._base import checks
+from fnrnn._base.types import PyTree
+from fnrnn._engine.masks import Masks
+from fnrnn._modules import common
+from fnrnn._modules.signatures import documented
 from fnrnn._nnx import default_state
 from fnrnn._nnx.base import Options, Weighted
+from fnrnn._ops.layers import Flags, Lengths, SequenceInput
 
 
 class Stack(Weighted):
@@ -24,8 +29,8 @@ class Stack(Weighted):
         options: Options,
     ) -> None:
         self.num_layers = layout.num_layers
-        self.batch_first = _checks.flag("batch_first", batch_first)
-        self.dropout = _flax.dropout_rate(dropout, layout.num_layers)
+        self.batch_first = checks.flag("batch_first", batch_first)
+        self.dropout = common.dropout_rate(dropout, layout.num_layers)
         self.bidirectional = layout.bidirectional
         self.proj_size = layout.proj_size
         self.checkpoint_every = _ops.check_checkpoint_every(checkpoint_every)
@@ -34,19 +39,19 @@ class Stack(Weighted):
         has_stream = self.dropout and _has_dropout_stream(rngs)
         self.rngs = rngs["dropout"].fork() if has_stream else nnx.data(None)
 
-    @_flax.public_errors
+    @common.public_errors
     def __call__(
         self,
-        input: Any,
-        hx: Any = None,
+        input: SequenceInput,
+        hx: PyTree = None,
         *,
-        lengths: Any = None,
-        mask: Any = None,
-        resets: Any = None,
-        reset_state: Any = None,
+        lengths: Lengths = None,
+        mask: Flags = None,
+        resets: Flags = None,
+        reset_state: PyTree = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[PyTree, PyTree]:
         """Return the output and the final state, as the function of the same name does.
 
         Args:
@@ -59,19 +64,24 @@ class Stack(Weighted):
             deterministic: Whether dropout is off. None follows `train()` and `eval()`.
             rngs: A key or stream for dropout, in place of the module's own.
         """
-        arguments = self._call_arguments(input, hx, lengths, resets, deterministic, rngs)
+        masks = Masks.unchecked(lengths, mask, resets, reset_state)
         return _ops.watched(
-            self, _ops.apply, arguments | {"mask": mask, "reset_state": reset_state}
+            self, _ops.apply, self._call_arguments(input, hx, masks, deterministic, rngs)
         )
 
     def _call_arguments(
-        self, input: Any, hx: Any, lengths: Any, resets: Any, deterministic: bool | None, rngs: Any
+        self,
+        input: SequenceInput,
+        hx: PyTree,
+        masks: Masks,
+        deterministic: bool | None,
+        rngs: nnx.Rngs | nnx.RngStream | Array | None,
     ) -> dict[str, Any]:
-        """Most arguments of `_ops.apply` for one call. Draws a key if dropout is active."""
+        """The arguments of `_ops.apply` for one call. Draws a key if dropout is active."""
         deterministic = self.deterministic if deterministic is None else deterministic
         drops = self.dropout > 0 and self.num_layers > 1
-        drops = drops and not _checks.flag("deterministic", deterministic)
-        input, params = _flax.cast(self.dtype, input, self._params())
+        drops = drops and not checks.flag("deterministic", deterministic)
+        input, params = common.cast(self.dtype, input, self._params())
         return {
             "mode": self._layout.mode,
             "input": input,
@@ -80,8 +90,7 @@ class Stack(Weighted):
             "dropout": self.dropout,
             "train": drops,
             "batch_first": self.batch_first,
-            "lengths": lengths,
-            "resets": resets,
+            **masks._asdict(),
             "key": _dropout_key(self.rngs if rngs is None else rngs) if drops else None,
             "precision": self.precision,
             "checkpoint_every": self.checkpoint_every,
@@ -94,7 +103,7 @@ def _has_dropout_stream(rngs: nnx.Rngs) -> bool:
     return "dropout" in rngs or "default" in rngs
 
 
-def _dropout_key(rngs: Any) -> Array:
+def _dropout_key(rngs: nnx.Rngs | nnx.RngStream | Array | None) -> Array:
     if rngs is None or (isinstance(rngs, nnx.Rngs) and not _has_dropout_stream(rngs)):
         raise ValueError(
             "dropout is active, but rngs has no 'dropout' stream: pass rngs=nnx.Rngs(dropout=0) "
@@ -108,7 +117,7 @@ def _dropout_key(rngs: Any) -> Array:
         raise TypeError(
             f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), or a key, but got {rngs!r}."
         )
-    return _checks.random_key("rngs", rngs)
+    return checks.random_key("rngs", rngs)
 
 
 @documented
@@ -130,7 +139,7 @@ class RNN(Stack):
         checkpoint_every: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        mode = _flax.rnn_mode(nonlinearity)
+        mode = common.rnn_mode(nonlinearity)
         layout = _layout.from_sizes(mode, input_size, hidden_size, num_layers, bias, bidirectional)
         super().__init__(layout, batch_first, dropout, checkpoint_every, rngs, options)
         self.nonlinearity = nonlinearity
@@ -190,6 +199,6 @@ class LSTM(Stack):
         layout = _layout.from_sizes(
             "lstm", input_size, hidden_size, num_layers, bias, bidirectional, proj_size
         )
-        _checks.clip_bounds(cell_clip)
+        checks.clip_bounds(cell_clip)
         super().__init__(layout, batch_first, dropout, checkpoint_every, rngs, options)
         self.cell_clip = tuple(cell_clip) if isinstance(cell_clip, list) else cell_clip

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from flax import nnx
 
-from fnrnn import _checks
-from fnrnn._arguments import ClassSignature
 from fnrnn._backends import IMPLEMENTATIONS
+from fnrnn._base import checks
+from fnrnn._base.signatures import ClassSignature
 
 
 class Modes(nnx.Module):
@@ -16,7 +16,7 @@ class Modes(nnx.Module):
 
     def train(self, mode: bool = True, **attributes: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Turn dropout on, or with False off, and return the module. Keywords are as in Flax."""
-        (super().train if _checks.flag("mode", mode) else super().eval)(**attributes)
+        (super().train if checks.flag("mode", mode) else super().eval)(**attributes)
         return self
 
     def eval(self, **attributes: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -37,6 +37,6 @@ class Viewable(Modes):
           implementation: "auto", "native", "cuda", "xla" or "reference".
         """
         if deterministic is not None:
-            self.deterministic = _checks.flag("deterministic", deterministic)
+            self.deterministic = checks.flag("deterministic", deterministic)
         if implementation is not None:
-            self.implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
+            self.implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)

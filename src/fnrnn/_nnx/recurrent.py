@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from fnrnn import _checks, _flax, _recurrent
-from fnrnn._arguments import documented
+from fnrnn._base import checks
+from fnrnn._base.types import PyTree
+from fnrnn._engine.masks import Masks
+from fnrnn._modules import common, recurrent
+from fnrnn._modules.any_cell import AnyCell, Variables, cells_of
+from fnrnn._modules.arguments import check_attributes, check_call
+from fnrnn._modules.signatures import documented
 from fnrnn._nnx import default_state
 from fnrnn._nnx.modes import Viewable
-from fnrnn._recurrent import Variables
+from fnrnn._ops.layers import Flags, Lengths, SequenceInput
 
 
 @documented
@@ -33,7 +38,7 @@ class Recurrent(Viewable):
     merge: str | None = "concat"
     keep_order: bool = True
 
-    @_flax.public_errors
+    @common.public_errors
     def __init__(
         self,
         cell: nnx.Module,
@@ -52,22 +57,22 @@ class Recurrent(Viewable):
         self.reverse = reverse
         self.merge = merge
         self.keep_order = keep_order
-        self.checkpoint_every = _checks.scalar(checkpoint_every)
+        self.checkpoint_every = checks.scalar(checkpoint_every)
         self.implementation = implementation
         self.deterministic = False
-        _recurrent.check(self, nnx.Module, "an NNX")
+        check_attributes(self, nnx.Module, "an NNX")
 
-    @_flax.public_errors
+    @common.public_errors
     def __call__(
         self,
-        input: Any,
-        hx: Any = None,
+        input: SequenceInput,
+        hx: PyTree = None,
         *,
-        lengths: Any = None,
-        mask: Any = None,
-        resets: Any = None,
-        reset_state: Any = None,
-    ) -> tuple[Any, Any]:
+        lengths: Lengths = None,
+        mask: Flags = None,
+        resets: Flags = None,
+        reset_state: PyTree = None,
+    ) -> tuple[PyTree, PyTree]:
         """Return the output and the final state, which is laid out like `hx`.
 
         Args:
@@ -81,13 +86,13 @@ class Recurrent(Viewable):
             reset_state: What a reset restarts from, given as `hx` is. None means the same too.
         """
         hx = default_state.for_input(self, input) if hx is None else hx
-        config, operands = _recurrent.prepare(self, input, hx, lengths, mask, resets, reset_state)
-        cells, variables = split_cells(_recurrent.cells_of(self))
-        output, state, changed = _recurrent.call_for(
-            self, cells, config, variables, operands, input
+        config, operands = check_call(
+            self, input, hx, Masks.unchecked(lengths, mask, resets, reset_state)
         )
+        cells, variables = split_cells(cells_of(self))
+        output, state, changed = recurrent.call_for(self, cells, config, variables, operands, input)
         if changed:
-            nnx.update(_recurrent.cells_of(self), nnx.from_flat_state(changed))
+            nnx.update(cells_of(self), nnx.from_flat_state(changed))
         return output, state
 
     @property
@@ -95,23 +100,24 @@ class Recurrent(Viewable):
         return not self.deterministic
 
 
-class _Cells(NamedTuple):
+class _NnxCells(NamedTuple):
     """`_recurrent.Cells` for NNX."""
 
-    graphdef: Any
+    graphdef: nnx.GraphDef
 
     def apply(
-        self, direction: int, function: Callable[..., Any], variables: Variables, *args: Any
-    ) -> tuple[Any, Variables]:
+        self, direction: int, function: Callable[..., PyTree], variables: Variables, *args: Any
+    ) -> tuple[PyTree, Variables]:
         cells = nnx.merge(self.graphdef, nnx.from_flat_state(variables), copy=True)
         return function(cells[direction], *args), dict(nnx.to_flat_state(nnx.state(cells)))
 
-    def initialize_carry(self, cell: Any, shape: tuple[int, ...]) -> Any:
-        takes_rngs = len(inspect.signature(cell.initialize_carry).parameters) > 1
-        return cell.initialize_carry(shape, *[nnx.Rngs(0)] * takes_rngs)
+    def initialize_carry(self, cell: AnyCell, shape: tuple[int, ...]) -> PyTree:
+        if len(inspect.signature(cell.initialize_carry).parameters) > 1:
+            return cell.initialize_carry(shape, nnx.Rngs(0))
+        return cell.initialize_carry(shape)
 
 
-def split_cells(cells: list[Any]) -> tuple[_Cells, Variables]:
+def split_cells(cells: list[AnyCell]) -> tuple[_NnxCells, Variables]:
     """Cells without their variables, and those."""
     graphdef, state = nnx.split(cells)
-    return _Cells(graphdef), dict(nnx.to_flat_state(state))
+    return _NnxCells(graphdef), dict(nnx.to_flat_state(state))

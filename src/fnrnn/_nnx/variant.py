@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
+from fnrnn._base.types import PyTree
 from fnrnn._cells.cell import state_dtype
 from fnrnn._errors import ShapeError
 from fnrnn._nnx.base import check_assignment
@@ -102,16 +103,16 @@ class VariantCell(nnx.Module):
             for name in ("input_bias", "state_bias", "peepholes")
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         check_assignment(self, name, value)
         super().__setattr__(name, value)
 
-    def initialize_carry(self, shape: tuple[int, ...]) -> Any:
+    def initialize_carry(self, shape: tuple[int, ...]) -> PyTree:
         weight = self.state_weight[...]
         h = jnp.zeros((*shape[:-1], weight.shape[1]), state_dtype(weight.dtype))
         return (h, h) if self.equations.kind == "LSTM" else h
 
-    def __call__(self, state: Any, x: Array) -> tuple[Any, Array]:
+    def __call__(self, state: PyTree, x: Array) -> tuple[PyTree, Array]:
         if x.shape[-1] != (size := self.input_weight.shape[1]):
             raise ShapeError(f"input must have {size} features, but has {x.shape[-1]}.")
         dtype = jax.tree.leaves(state)[0].dtype
@@ -155,7 +156,9 @@ class VariantCell(nnx.Module):
     def _recurrent(self, h: Array, rows: slice = slice(None)) -> Array:
         return self._linear(h, self.state_weight, self.state_bias, rows)
 
-    def _linear(self, x: Array, weight: Any, bias: Any, rows: slice = slice(None)) -> Array:
+    def _linear(
+        self, x: Array, weight: nnx.Param, bias: nnx.Param | None, rows: slice = slice(None)
+    ) -> Array:
         y = jnp.matmul(x, weight[...][rows].astype(x.dtype).T, precision=self.precision)
         return y if bias is None else y + _like(bias[...][rows], y)
 

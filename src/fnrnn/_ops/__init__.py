@@ -1,4 +1,10 @@
-"""The public functions and the checks of their arguments, and what the modules call of them."""
+"""The public functions: from a user's arguments to a call of a back end.
+
+The arguments of `gru`, `scan` and their relatives go in as the user gave them, and the outputs and
+the final state come out. `layers`, `cells` and `scan` are the functions, and `arguments` checks a
+call. `route` decides what runs it. `stack` runs the layers of a built-in cell one after the other.
+`scanning` runs a user's step, with `scan_program` for one that became a program.
+"""
 
 from fnrnn._ops.arguments import check_checkpoint_every, check_precision, prepare
 from fnrnn._ops.cells import (

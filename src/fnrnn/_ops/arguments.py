@@ -7,21 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.lax import PrecisionLike
 
-from fnrnn import _checks, _layout, _packing
+from fnrnn import _layout, _packing
 from fnrnn._backends import IMPLEMENTATIONS
-from fnrnn._checks import AnyArray
+from fnrnn._base import checks
+from fnrnn._base.types import AnyArray
+from fnrnn._engine.masks import Masks
 from fnrnn._errors import ShapeError
 from fnrnn._layout import Layout
-from fnrnn._ops.stack import Config, Operands
+from fnrnn._ops.stack import StackArrays, StackConfig
+from fnrnn._packing import PackedSequence
 
 
 def prepare(
     mode: str,
-    input: Any,
-    hx: Any,
-    params: Any,
+    input: object,
+    hx: object,
+    params: object,
     has_biases: bool | None = None,
     num_layers: int | None = None,
     dropout: float = 0.0,
@@ -29,59 +33,60 @@ def prepare(
     bidirectional: bool | None = None,
     batch_first: bool = False,
     *,
-    lengths: Any = None,
-    mask: Any = None,
-    resets: Any = None,
-    reset_state: Any = None,
-    key: Any = None,
+    lengths: object = None,
+    mask: object = None,
+    resets: object = None,
+    reset_state: object = None,
+    key: object = None,
     precision: PrecisionLike = None,
     checkpoint_every: int | None = None,
     implementation: str = "auto",
-    cell_clip: Any = None,
-) -> tuple[Config, Operands]:
+    cell_clip: object = None,
+) -> tuple[StackConfig, StackArrays]:
     """Check every argument of a call. Packed input is padded, in the user's row order."""
     layout, named = _parameters(mode, params, has_biases, num_layers, bidirectional)
-    batch_first, packed = _checks.flag("batch_first", batch_first), _packing.is_packed(input)
-    if packed:
+    batch_first, packed = checks.flag("batch_first", batch_first), _packing.is_packed(input)
+    masks = Masks.unchecked(lengths, mask, resets, reset_state)
+    if _packing.is_packed(input):
         _check_packed(input, layout)
-        input, lengths, mask, resets = unpack(input, lengths, mask, resets)
-    x = _checks.float_array("input", input)
+        input, masks = unpack(input, masks)
+    x = checks.float_array("input", input)
     time_axis = _check_input(x, layout, batch_first and not packed)
-    dropout = _checks.probability("dropout", dropout)
-    drops = _checks.flag("train", train) and dropout > 0 and layout.num_layers > 1
-    config = Config(
+    dropout = checks.probability("dropout", dropout)
+    drops = checks.flag("train", train) and dropout > 0 and layout.num_layers > 1
+    config = StackConfig(
         layout,
         time_axis,
         dropout if drops else 0.0,
-        _checks.clip_bounds(cell_clip),
+        checks.clip_bounds(cell_clip),
         check_precision(precision),
         check_checkpoint_every(checkpoint_every),
-        _checks.choice("implementation", implementation, IMPLEMENTATIONS),
+        checks.choice("implementation", implementation, IMPLEMENTATIONS),
     )
     hx = _state("hx", hx, layout, x, time_axis, packed)
     reset_state = _state("reset_state", reset_state, layout, x, time_axis, packed)
-    lengths, mask, resets = check_masks(x, x.ndim - 1, time_axis, lengths, mask, resets)
-    key = _key(key, dropout) if drops else None
-    return config, Operands(x, hx, named, lengths, resets, key, mask, reset_state)
+    masks = check_masks(masks._replace(reset_state=reset_state), x, x.ndim - 1, time_axis)
+    return config, StackArrays(x, hx, named, masks, _key(key, dropout) if drops else None)
 
 
-def unpack(input: Any, lengths: Any, mask: Any, resets: Any) -> tuple[Any, Any, Any, Any]:
-    """The same four for packed input, padded."""
-    if lengths is not None:
+def unpack(input: PackedSequence, masks: Masks) -> tuple[Array, Masks]:
+    """Packed input and its masks, padded."""
+    if masks.lengths is not None:
         raise ValueError("lengths must be None with a PackedSequence, which holds its own.")
     padded, lengths = _packing.pad_packed_sequence(input)
-    mask = _unpack_flags("mask", mask, input, lengths)
-    return padded, lengths, mask, _unpack_flags("resets", resets, input, lengths)
+    return padded, masks._replace(
+        lengths=lengths,
+        mask=_unpack_flags("mask", masks.mask, input, lengths),
+        resets=_unpack_flags("resets", masks.resets, input, lengths),
+    )
 
 
-def check_masks(
-    x: AnyArray, rank: int, time_axis: int, lengths: Any, mask: Any, resets: Any
-) -> tuple[AnyArray | None, ...]:
-    """The last three, for an input whose first `rank` axes are time and the batch."""
-    return (
-        None if lengths is None else _lengths(lengths, x, rank, time_axis),
-        _flags("mask", mask, x, rank, time_axis),
-        _flags("resets", resets, x, rank, time_axis),
+def check_masks(masks: Masks, x: AnyArray, rank: int, time_axis: int) -> Masks:
+    """Check all but `reset_state`, for an input whose first `rank` axes are time and the batch."""
+    return masks._replace(
+        lengths=None if masks.lengths is None else _lengths(masks.lengths, x, rank, time_axis),
+        mask=_flags("mask", masks.mask, x, rank, time_axis),
+        resets=_flags("resets", masks.resets, x, rank, time_axis),
     )
 
 
@@ -101,17 +106,17 @@ def check_precision(precision: Any) -> PrecisionLike:
 
 
 @cache
-def _try_matmul(precision: Any) -> None:
+def _try_matmul(precision: PrecisionLike) -> None:
     matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
     jax.eval_shape(lambda a, b: jnp.matmul(a, b, precision=precision), matrix, matrix)
 
 
-def check_checkpoint_every(steps: Any) -> int | None:
+def check_checkpoint_every(steps: object) -> int | None:
     """`checkpoint_every` as a positive integer or None."""
-    return None if steps is None else _checks.integer("checkpoint_every", steps)
+    return None if steps is None else checks.integer("checkpoint_every", steps)
 
 
-def state_parts(hx: Any, layout: Layout, label: str = "hx") -> dict[str, AnyArray]:
+def state_parts(hx: object, layout: Layout, label: str = "hx") -> dict[str, AnyArray]:
     """The arrays in a state, under the names that errors use for them."""
     if len(layout.cell.states) == 1:
         if isinstance(hx, tuple):
@@ -122,14 +127,14 @@ def state_parts(hx: Any, layout: Layout, label: str = "hx") -> dict[str, AnyArra
     else:
         got = f"{len(hx)} items" if isinstance(hx, Sequence) else type(hx).__name__
         raise ShapeError(f"{label} must be a pair (h, c) for {layout.mode}, but got {got}.")
-    arrays = {name: _checks.array(name, part) for name, part in parts.items()}
+    arrays = {name: checks.array(name, part) for name, part in parts.items()}
     for name, part in arrays.items():
         if not jnp.issubdtype(part.dtype, jnp.integer):
-            _checks.float_dtype(name, part.dtype)
+            checks.float_dtype(name, part.dtype)
     return arrays
 
 
-def named_arrays(params: Mapping[str, Any]) -> dict[str, AnyArray]:
+def named_arrays(params: Mapping[str, object]) -> dict[str, AnyArray]:
     """The parameters in a mapping, as arrays of floats."""
     for name, value in params.items():
         if isinstance(value, Mapping):
@@ -137,19 +142,19 @@ def named_arrays(params: Mapping[str, Any]) -> dict[str, AnyArray]:
                 f"params must map PyTorch's names to arrays, but holds a mapping under {name!r}. "
                 f"Pass params[{name!r}], or the part of it that belongs to this layer."
             )
-    return {name: _checks.float_array(name, value) for name, value in params.items()}
+    return {name: checks.float_array(name, value) for name, value in params.items()}
 
 
 def _parameters(
-    mode: str, params: Any, has_biases: Any, num_layers: Any, bidirectional: Any
+    mode: str, params: object, has_biases: object, num_layers: object, bidirectional: object
 ) -> tuple[Layout, dict[str, AnyArray]]:
     stated: dict[str, Any] = {}
     if has_biases is not None:
-        stated["has_biases"] = _checks.flag("has_biases", has_biases)
+        stated["has_biases"] = checks.flag("has_biases", has_biases)
     if num_layers is not None:
-        stated["num_layers"] = _checks.integer("num_layers", num_layers)
+        stated["num_layers"] = checks.integer("num_layers", num_layers)
     if bidirectional is not None:
-        stated["bidirectional"] = _checks.flag("bidirectional", bidirectional)
+        stated["bidirectional"] = checks.flag("bidirectional", bidirectional)
     if isinstance(params, list | tuple):
         defaults = {"has_biases": True, "num_layers": 1, "bidirectional": False}
         params = _layout.name_list(params, mode, **(defaults | stated))
@@ -171,8 +176,8 @@ def _parameters(
     return layout, named
 
 
-def _check_packed(input: Any, layout: Layout) -> None:
-    data = _checks.float_array("input.data", input.data)
+def _check_packed(input: PackedSequence, layout: Layout) -> None:
+    data = checks.float_array("input.data", input.data)
     if data.shape[1:] != (layout.input_size,):
         raise ShapeError(
             f"input.data must have shape (N, {layout.input_size}), where the second is "
@@ -180,16 +185,18 @@ def _check_packed(input: Any, layout: Layout) -> None:
         )
 
 
-def _unpack_flags(name: str, flags: Any, input: Any, lengths: Any) -> Any:
+def _unpack_flags(
+    name: str, flags: object, input: PackedSequence, lengths: np.ndarray
+) -> Array | None:
     """The `mask` or `resets` of packed input, padded."""
     if flags is None:
         return None
     if not _packing.is_packed(flags):
-        flags = input._replace(data=_flags(name, flags, _checks.array("input", input.data), 1, 0))
+        flags = input._replace(data=_flags(name, flags, checks.array("input", input.data), 1, 0))
     # It may have been sorted differently, which padding undoes.
-    flags, own_lengths = _packing.pad_packed_sequence(flags)
-    if not np.array_equal(own_lengths, lengths):
-        raise ShapeError(f"{name} must have the lengths {lengths}, but has {own_lengths}.")
+    flags, flag_lengths = _packing.pad_packed_sequence(flags)
+    if not np.array_equal(flag_lengths, lengths):
+        raise ShapeError(f"{name} must have the lengths {lengths}, but has {flag_lengths}.")
     return flags
 
 
@@ -203,25 +210,29 @@ def _check_input(x: AnyArray, layout: Layout, batch_first: bool) -> int:
             f"input must have {layout.input_size} features (input_size) on its last axis, "
             f"but has shape {x.shape}."
         )
-    time_axis = int(batch_first and x.ndim == 3)
+    time_axis = 1 if batch_first and x.ndim == 3 else 0
     if x.shape[time_axis] == 0:
         raise ShapeError(f"input must have at least one step, but has shape {x.shape}.")
     return time_axis
 
 
-def _batch_shape(front: tuple[int, ...], time_axis: int) -> tuple[int, ...]:
-    return front[:time_axis] + front[time_axis + 1 :]
+def _batch_shape(leading_shape: tuple[int, ...], time_axis: int) -> tuple[int, ...]:
+    return leading_shape[:time_axis] + leading_shape[time_axis + 1 :]
 
 
-def _layout_hint(batch: tuple[int, ...], front: tuple[int, ...], time_axis: int) -> str:
+def _layout_hint(batch: tuple[int, ...], leading_shape: tuple[int, ...], time_axis: int) -> str:
     """A hint for a batch size that is the input's number of steps."""
-    if len(front) == 2 and batch == (front[time_axis],) and front[0] != front[1]:
+    if (
+        len(leading_shape) == 2
+        and batch == (leading_shape[time_axis],)
+        and leading_shape[0] != leading_shape[1]
+    ):
         return f" Did you mean batch_first={not time_axis}?"
     return ""
 
 
 def _state(
-    label: str, hx: Any, layout: Layout, x: AnyArray, time_axis: int, packed: bool
+    label: str, hx: object, layout: Layout, x: AnyArray, time_axis: int, packed: bool
 ) -> tuple[AnyArray, ...] | None:
     if hx is None:
         return None
@@ -239,41 +250,41 @@ def _state(
     return tuple(parts.values())
 
 
-def _lengths(lengths: Any, x: AnyArray, rank: int, time_axis: int) -> AnyArray:
-    lengths, front = _checks.integers("lengths", lengths), x.shape[:rank]
-    batch, steps = _batch_shape(front, time_axis), front[time_axis]
+def _lengths(lengths: object, x: AnyArray, rank: int, time_axis: int) -> AnyArray:
+    lengths, leading_shape = checks.integers("lengths", lengths), x.shape[:rank]
+    batch, steps = _batch_shape(leading_shape, time_axis), leading_shape[time_axis]
     if lengths.shape not in (batch, batch or (1,)):
         raise ShapeError(
             f"lengths must have shape {batch} for an input of shape {x.shape}, "
-            f"but has shape {lengths.shape}." + _layout_hint(lengths.shape, front, time_axis)
+            f"but has shape {lengths.shape}."
+            + _layout_hint(lengths.shape, leading_shape, time_axis)
         )
     return check_lengths(lengths, steps).reshape(batch)
 
 
 def check_lengths(lengths: AnyArray, steps: int) -> AnyArray:
     """`lengths`, which must be from 0 to `steps` if they are known."""
-    known = _checks.concrete(lengths) if isinstance(steps, int) else None
+    known = checks.concrete(lengths) if isinstance(steps, int) else None
     if known is not None and (outside := known[(known < 0) | (known > steps)]).size:
         raise ValueError(f"lengths must be from 0 to T = {steps}, but got {outside[0]}.")
     return lengths
 
 
-def _flags(name: str, flags: Any, x: AnyArray, rank: int, time_axis: int) -> AnyArray | None:
+def _flags(name: str, flags: object, x: AnyArray, rank: int, time_axis: int) -> AnyArray | None:
     if flags is None:
         return None
-    flags = _checks.flags(name, flags)
+    flags = checks.flags(name, flags)
     if flags.shape != x.shape[:rank]:
         is_swapped = rank == 2 and flags.shape == x.shape[1::-1]
+        hint = f" Transpose it, or did you mean batch_first={not time_axis}?" if is_swapped else ""
         raise ShapeError(
             f"{name} must have shape {x.shape[:rank]}, the input's without its features, "
-            f"but has shape {flags.shape}."
-            + is_swapped
-            * f" Transpose it, or did you mean batch_first={not time_axis}?"
+            f"but has shape {flags.shape}.{hint}"
         )
     return flags
 
 
-def _key(key: Any, dropout: float) -> Any:
+def _key(key: object, dropout: float) -> Array:
     if key is None:
         raise ValueError(f"key is required with train=True and dropout={dropout}, but got None.")
-    return _checks.random_key("key", key)
+    return checks.random_key("key", key)

@@ -1,15 +1,15 @@
 """The public `gelu`: its checks and its choice of implementation."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from fnrnn import _backends, _checks
 from fnrnn._backends import IMPLEMENTATIONS
+from fnrnn._base import checks
+from fnrnn._ops.route import Route
 
 
 def gelu(x: ArrayLike, approximate: str | bool = "none", *, implementation: str = "auto") -> Array:
@@ -29,17 +29,17 @@ def gelu(x: ArrayLike, approximate: str | bool = "none", *, implementation: str 
     ['-4.977e-15', '8.413e-01', 'inf']
     """
     tanh = check_approximate(approximate) == "tanh"
-    implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
-    return _run(_checks.float_array("x", x), tanh, implementation)
+    implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)
+    return _run(checks.float_array("x", x), tanh, implementation)
 
 
-def check_approximate(approximate: Any) -> str:
+def check_approximate(approximate: object) -> str:
     """`approximate` as `"none"` or `"tanh"`."""
     if isinstance(approximate, bool | np.bool_):
         return "tanh" if approximate else "none"
-    return _checks.choice("approximate", approximate, ("none", "tanh"))
+    return checks.choice("approximate", approximate, ("none", "tanh"))
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _run(x: Array, tanh: bool, implementation: str) -> Array:
-    return _backends.choose(implementation, x.dtype).gelu(x, tanh)
+    return Route(implementation, x.dtype).backend().gelu(x, tanh)

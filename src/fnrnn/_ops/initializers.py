@@ -9,12 +9,15 @@ import jax.numpy as jnp
 from flax import linen, nnx
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from fnrnn._base.types import Shape
 from fnrnn._errors import ShapeError
-from fnrnn._layout import Layout, Shape
+from fnrnn._layout import Layout
 
-Initializer = Callable[[Array, Shape, Any], Any]
+# An array, or one of the boxes in which Flax keeps an array with its sharding.
+Boxed = Any
+Initializer = Callable[[Array, Shape, DTypeLike], Boxed]
 
 # The keys of NNX's metadata that name one mesh axis for each axis of the array.
 _SHARDING_KEYS = ("out_sharding", "optimizer_sharding", "sharding", "sharding_names")
@@ -35,7 +38,7 @@ class Initializers:
                     f"{argument} must be a Flax initialiser or None, but got {value!r}."
                 )
 
-    def draw(self, key: Array, layout: Layout, name: str, dtype: DTypeLike) -> Any:
+    def draw(self, key: Array, layout: Layout, name: str, dtype: DTypeLike) -> Boxed:
         """The first value of the parameter `name`, boxed if the initialiser boxes its values."""
         shape = layout.shapes()[name]
         # A half type's own generator has too few distinct values, whose mean is not 0, and QR
@@ -48,7 +51,7 @@ class Initializers:
             bound = layout.hidden_size**-0.5
             return jax.random.uniform(key, shape, wide, -bound, bound).astype(dtype)
 
-        def call(key: Array, shape: Shape) -> tuple[Any, Array]:
+        def call(key: Array, shape: Shape) -> tuple[Boxed, Array]:
             box = custom(key, shape, wide)
             value = jnp.asarray(_unbox(box), dtype)
             if value.shape != shape:
@@ -66,13 +69,13 @@ class Initializers:
         return _rebox(blocks[0][0], jnp.concatenate([value.T for _, value in blocks]))
 
 
-def _unbox(box: Any) -> Any:
+def _unbox(box: Boxed) -> ArrayLike:
     if isinstance(box, nnx.VariableMetadata):
         return box.raw_value
     return box.value if isinstance(box, linen.Partitioned) else box
 
 
-def _rebox(box: Any, value: Array) -> Any:
+def _rebox(box: Boxed, value: Array) -> Boxed:
     """Put `value` in place of the value in `box`, whose axes it has in reverse order."""
     if isinstance(box, nnx.VariableMetadata):
         metadata = {
@@ -85,7 +88,7 @@ def _rebox(box: Any, value: Array) -> Any:
     return value
 
 
-def _reverse(axes: Any, rank: int) -> Any:
+def _reverse(axes: object, rank: int) -> object:
     """The same sharding for the transposed array. Axes that are left out are replicated."""
     if axes is None or rank == 1:
         return axes

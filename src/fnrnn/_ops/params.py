@@ -3,15 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike, DTypeLike
 
-from fnrnn import _checks, _layout
+from fnrnn import _layout
+from fnrnn._base import checks
+from fnrnn._base.types import Shape
 from fnrnn._errors import ShapeError
 from fnrnn._ops.initializers import Initializers
 
@@ -47,7 +48,7 @@ def init_params(
     layout = _layout.from_sizes(
         mode, input_size, hidden_size, num_layers, bias, bidirectional, proj_size
     )
-    key, dtype = _checks.random_key("key", key), _checks.float_dtype("dtype", dtype)
+    key, dtype = checks.random_key("key", key), checks.float_dtype("dtype", dtype)
     return {
         name: Initializers().draw(jax.random.fold_in(key, index), layout, name, dtype)
         for index, name in enumerate(layout.shapes())
@@ -63,7 +64,7 @@ def flatten_params(params: Mapping[str, ArrayLike]) -> Array:
     (150,)
     """
     slots = _buffer_slots("params", params)
-    arrays = {name: _checks.float_array(name, value) for name, value in params.items()}
+    arrays = {name: checks.float_array(name, value) for name, value in params.items()}
     dtype = jnp.result_type(*arrays.values())
     return jnp.concatenate(
         [
@@ -73,7 +74,9 @@ def flatten_params(params: Mapping[str, ArrayLike]) -> Array:
     )
 
 
-def unflatten_params(buffer: ArrayLike, like: Mapping[str, Any]) -> dict[str, Array]:
+def unflatten_params(
+    buffer: ArrayLike, like: Mapping[str, ArrayLike | ShapeDtypeStruct]
+) -> dict[str, Array]:
     """Undo `flatten_params`. `like` gives the names and shapes, and `buffer` the dtype.
 
     If `like` has a lone bias, its partner's place in the buffer must hold zeros. That is checked
@@ -84,11 +87,11 @@ def unflatten_params(buffer: ArrayLike, like: Mapping[str, Any]) -> dict[str, Ar
     ['weight_ih_l0', 'weight_hh_l0', 'bias_ih_l0', 'bias_hh_l0']
     """
     slots = _buffer_slots("like", like)
-    flat = _checks.float_array("buffer", buffer)
+    flat = checks.float_array("buffer", buffer)
     size = sum(math.prod(shape) for shape in slots.values())
     if flat.shape != (size,):
         raise ShapeError(f"buffer must have shape ({size},) to fit `like`, but has {flat.shape}.")
-    known = _checks.concrete(flat) if len(slots) > len(like) else None
+    known = checks.concrete(flat) if len(slots) > len(like) else None
     parts, start = {}, 0
     for name, shape in slots.items():
         place = slice(start, start + math.prod(shape))
@@ -100,7 +103,9 @@ def unflatten_params(buffer: ArrayLike, like: Mapping[str, Any]) -> dict[str, Ar
     return {name: parts[name] for name in like}
 
 
-def _buffer_slots(argument: str, params: Mapping[str, Any]) -> dict[str, _layout.Shape]:
+def _buffer_slots(
+    argument: str, params: Mapping[str, ArrayLike | ShapeDtypeStruct]
+) -> dict[str, Shape]:
     """The name and shape of each part of the buffer, in order."""
     if not isinstance(params, Mapping):
         raise TypeError(

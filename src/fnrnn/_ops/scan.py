@@ -1,29 +1,35 @@
 """The public `scan`: its checks, and the tracing of its step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.typing import ArrayLike
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
-from fnrnn import _backends, _checks, _undocumented
-from fnrnn._backends import IMPLEMENTATIONS, loop, scanning
-from fnrnn._backends.scanning import Config, Operands, Traced
-from fnrnn._backends.spans import Loop
+from fnrnn._backends import IMPLEMENTATIONS
+from fnrnn._backends.loop import running
+from fnrnn._base import checks, undocumented
+from fnrnn._base.types import AnyArray, PyTree, PyTreeDef
+from fnrnn._base.undocumented import ClosedJaxpr
+from fnrnn._engine.masks import Masks
+from fnrnn._engine.spans import Loop, StepFunction
 from fnrnn._errors import ShapeError
+from fnrnn._ops import route, scanning
 from fnrnn._ops.arguments import check_checkpoint_every, check_lengths
+from fnrnn._ops.route import Route
+from fnrnn._ops.scanning import ScanArrays, ScanConfig, TracedScan
 from fnrnn._ops.watching import WATCHER
-from fnrnn._program.primitives import CALLS
+from fnrnn._tracing.primitives import CALLS
 
 State = TypeVar("State")
 
 
 def scan(
-    f: Callable[[State, Any], tuple[State, Any]],
+    f: Callable[[State, PyTree], tuple[State, PyTree]],
     init: State,
-    xs: Any = None,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
@@ -35,7 +41,7 @@ def scan(
     reset_state: State | None = None,
     checkpoint_every: int | None = None,
     implementation: str = "auto",
-) -> tuple[State, Any]:
+) -> tuple[State, PyTree]:
     """`lax.scan`, at the speed of fnrnn's kernel, with the masks of its layers.
 
     A step of products with fixed matrices, elementwise functions and sums over features runs in
@@ -77,48 +83,70 @@ def scan(
     >>> h.shape, ys.shape
     ((4, 3), (7, 4, 3))
     """
-    return prepare(**locals()).run()
+    return prepare(
+        f,
+        init,
+        xs,
+        length,
+        reverse,
+        unroll,
+        lengths=lengths,
+        mask=mask,
+        resets=resets,
+        reset_state=reset_state,
+        checkpoint_every=checkpoint_every,
+        implementation=implementation,
+    ).run()
 
 
-class Call(NamedTuple):
+class _Trace(NamedTuple):
+    """A traced step: its jaxpr with what that closes over, and the structure of its `y`."""
+
+    scans: TracedScan
+    jaxpr: ClosedJaxpr
+    ys: PyTreeDef
+
+
+class ScanCall(NamedTuple):
     """A checked call of `scan`.
 
     Attributes:
-        traced: The step, or why it runs as `lax.scan` would, with nothing moved.
-        jaxpr: The traced step's, with the arrays that it closes over.
-        ys: The structure of its `y`.
+        step: The traced step, or the route of one that is not traced.
         is_watched: Whether a tool must see `f` itself run in the loop.
     """
 
-    f: Callable[..., Any]
-    config: Config
-    operands: Operands
-    traced: Traced | str
-    jaxpr: Any = None
-    ys: Any = None
+    f: StepFunction
+    config: ScanConfig
+    arrays: ScanArrays
+    step: _Trace | Route
     is_watched: bool = False
 
-    def run(self) -> tuple[Any, Any]:
-        config, operands = self.config, self.operands
-        states = jax.tree.structure(operands.init)
-        if isinstance(self.traced, Traced) and not self.is_watched:
-            final, ys = self.traced.run(config, self.jaxpr.consts, operands.flat())
-            return states.unflatten(final), self.ys.unflatten(ys)
-        if isinstance(self.traced, str):
-            scanning.refuse_kernel(config.implementation, self.traced)
-        if _is_plain(config, operands):
+    @property
+    def route(self) -> Route:
+        if isinstance(self.step, Route):
+            return self.step
+        return self.step.scans.route(self.config, self.arrays.masks)
+
+    def run(self) -> tuple[PyTree, PyTree]:
+        config, arrays = self.config, self.arrays
+        states = jax.tree.structure(arrays.init)
+        if isinstance(self.step, Route):
+            self.step.check()
+        elif not self.is_watched:
+            final, ys = self.step.scans.run(config, self.step.jaxpr.consts, arrays.flat())
+            return states.unflatten(final), self.step.ys.unflatten(ys)
+        if _is_plain(config, arrays.masks):
             # With `f` itself, whose compiled loop JAX keeps for the next eager call.
-            return config.loop(self.f, operands.init, operands.xs)
+            return config.loop(self.f, arrays.init, arrays.xs)
         step = flow = None
-        if isinstance(self.traced, Traced):
-            step = self.traced.step(CALLS)
-            flow = self.traced.flow(step, config.batch)
-        problem = scanning.problem_of(config, operands.flat())
-        final, ys = loop.run_untraced(self._flat_step, problem, step, flow)
+        if isinstance(self.step, _Trace):
+            step = self.step.scans.forms.step(CALLS)
+            flow = self.step.scans.flow(step, config.batch)
+        final, ys = running.run_untraced(self._flat_step, arrays.flat().problem(config), step, flow)
         return states.unflatten(final), ys
 
-    def _flat_step(self, state: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
-        states, xs = map(jax.tree.structure, (self.operands.init, self.operands.xs))
+    def _flat_step(self, state: list[Array], x: list[Array]) -> tuple[list[Array], PyTree]:
+        states, xs = map(jax.tree.structure, (self.arrays.init, self.arrays.xs))
         results = self.f(states.unflatten(state), xs.unflatten(x))
         if not isinstance(results, tuple | list) or len(results) != 2:
             found = jax.tree.structure(results)
@@ -129,76 +157,70 @@ class Call(NamedTuple):
         return jax.tree.leaves(results[0]), results[1]
 
 
-def _is_plain(config: Config, operands: Operands) -> bool:
+def _is_plain(config: ScanConfig, masks: Masks) -> bool:
     """Whether the call asks for nothing that `lax.scan` lacks."""
-    return config.checkpoint_every is None and not operands.is_ragged and operands.resets is None
+    return config.checkpoint_every is None and not masks.given
 
 
 def prepare(
-    f: Callable[..., Any],
-    init: Any,
-    xs: Any = None,
+    f: StepFunction,
+    init: PyTree,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
-    _split_transpose: bool = False,
     *,
-    lengths: Any = None,
-    mask: Any = None,
-    resets: Any = None,
-    reset_state: Any = None,
+    lengths: object = None,
+    mask: object = None,
+    resets: object = None,
+    reset_state: PyTree = None,
     checkpoint_every: int | None = None,
     implementation: str = "auto",
-) -> Call:
+) -> ScanCall:
     """Check every argument of `scan`, and trace its step."""
     if not callable(f):
-        raise TypeError(f"f must be a function of (state, x), but got {_checks.describe(f)}.")
-    implementation = _checks.choice("implementation", implementation, IMPLEMENTATIONS)
+        raise TypeError(f"f must be a function of (state, x), but got {checks.describe(f)}.")
+    implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)
     is_watched = WATCHER.get() is not None
     if is_watched:  # Its callbacks are effects, which a kernel that was named would refuse.
         implementation = "reference"
-    flags = {
-        n: _checks.flags(n, a) for n, a in (("mask", mask), ("resets", resets)) if a is not None
-    }
+    given = {"mask": mask, "resets": resets}
+    flags = {name: checks.flags(name, value) for name, value in given.items() if value is not None}
     steps = _length(length, xs, flags)
-    if lengths is not None:
-        lengths = check_lengths(_checks.integers("lengths", lengths), steps)
+    lengths = None if lengths is None else check_lengths(checks.integers("lengths", lengths), steps)
+    masks = Masks(lengths, flags.get("mask"), flags.get("resets"))
     batch = _batch(lengths, flags)
     _check_batch("init", init, batch)
-    unroll = unroll if isinstance(unroll, bool) else _checks.integer("unroll", unroll, minimum=0)
-    own = Loop(steps, bool(reverse), unroll)
-    config = Config(own, batch, check_checkpoint_every(checkpoint_every), implementation)
+    unroll = unroll if isinstance(unroll, bool) else checks.integer("unroll", unroll, minimum=0)
+    loop = Loop(steps, bool(reverse), unroll)
+    config = ScanConfig(loop, batch, check_checkpoint_every(checkpoint_every), implementation)
 
-    def operands() -> Operands:
-        restart = _reset_state(reset_state, init)
-        return Operands(init, xs, restart, lengths, flags.get("mask"), flags.get("resets"))
+    def arrays(init: PyTree) -> ScanArrays:
+        return ScanArrays(init, xs, masks._replace(reset_state=_reset_state(reset_state, init)))
 
-    if jax.config.values["jax_disable_jit"] and implementation in ("auto", "reference"):
-        return Call(f, config, operands(), "a step while jit is disabled")
-    if _backends.unsupported_jax():
-        return Call(f, config, operands(), "a step on this version of JAX")
-    if implementation == "reference" and _is_plain(config, operands()):
-        return Call(f, config, operands(), "a step that was given to the reference")
-    x = jax.tree.map(lambda leaf: _undocumented.one_step_of(leaf, steps), xs)
+    if untraced := route.before_tracing(implementation, _is_plain(config, masks)):
+        return ScanCall(f, config, arrays(init), untraced)
+    x = jax.tree.map(lambda leaf: undocumented.one_step_of(leaf, steps), xs)
     jaxpr, results = jax.make_jaxpr(f, return_shape=True)(init, x)
     if not _is_fixed_point(init, results, jaxpr):
         # `lax.scan` promotes a Python number to the type that it becomes, and refuses the rest.
-        final = jax.eval_shape(lambda init, xs: own(f, init, xs)[0], init, xs)
+        final = jax.eval_shape(lambda init, xs: loop(f, init, xs)[0], init, xs)
         init = jax.tree.map(lambda leaf, like: _cast(leaf, like.dtype), init, final)
         jaxpr, results = jax.make_jaxpr(f, return_shape=True)(init, x)
     _check_batch("y", results[1], batch)
     if jaxpr.effects:  # Recomputing would repeat them.
         config = config._replace(checkpoint_every=None)
-    traced = scanning.traced(jaxpr, len(jax.tree.leaves(init)))
-    return Call(f, config, operands(), traced, jaxpr, jax.tree.structure(results[1]), is_watched)
+    scans = scanning.traced(jaxpr, len(jax.tree.leaves(init)))
+    trace = _Trace(scans, jaxpr, jax.tree.structure(results[1]))
+    return ScanCall(f, config, arrays(init), trace, is_watched)
 
 
-def _length(length: Any, xs: Any, flags: dict[str, Any]) -> Any:
+def _length(length: int | None, xs: PyTree, flags: dict[str, AnyArray]) -> int:
     """The number of steps, on which everything that tells it must agree."""
     found = {}
     if length is not None:
         is_symbolic = jax.export.is_symbolic_dim(length)
-        found["length"] = length if is_symbolic else _checks.integer("length", length, minimum=0)
+        found["length"] = length if is_symbolic else checks.integer("length", length, minimum=0)
     for name, leaf in (*_named("xs", xs), *flags.items()):
         if not jnp.ndim(leaf):
             raise ShapeError(f"{name} must have time as its first axis, but is a scalar.")
@@ -206,27 +228,27 @@ def _length(length: Any, xs: Any, flags: dict[str, Any]) -> Any:
     if not found:
         raise ValueError("length is required when xs holds no array, but got None.")
     (first, steps), *others = found.items()
-    for name, own in others:
-        if own != steps:
-            raise ShapeError(f"{name} must have {steps} steps, as {first} has, but has {own}.")
+    for name, count in others:
+        if count != steps:
+            raise ShapeError(f"{name} must have {steps} steps, as {first} has, but has {count}.")
     return steps
 
 
-def _batch(lengths: Any, flags: dict[str, Any]) -> tuple[int, ...]:
+def _batch(lengths: AnyArray | None, flags: dict[str, AnyArray]) -> tuple[int, ...]:
     """The longest batch of any mask. The others may lack its last axes."""
     batches = {name: array.shape[1:] for name, array in flags.items()}
     batches |= {} if lengths is None else {"lengths": lengths.shape}
     longest = max(batches, key=lambda name: len(batches[name]), default=None)
     batch = batches[longest] if longest else ()
-    for name, own in batches.items():
-        if own != batch[: len(own)]:
+    for name, shape in batches.items():
+        if shape != batch[: len(shape)]:
             raise ShapeError(
-                f"{name} must have the batch {batch}, as {longest} has, but has {own}."
+                f"{name} must have the batch {batch}, as {longest} has, but has {shape}."
             )
     return batch
 
 
-def _check_batch(label: str, tree: Any, batch: tuple[int, ...]) -> None:
+def _check_batch(label: str, tree: PyTree, batch: tuple[int, ...]) -> None:
     for name, leaf in _named(label, tree):
         if jnp.shape(leaf)[: len(batch)] != batch:
             raise ShapeError(
@@ -235,7 +257,7 @@ def _check_batch(label: str, tree: Any, batch: tuple[int, ...]) -> None:
             )
 
 
-def _reset_state(reset_state: Any, init: Any) -> Any:
+def _reset_state(reset_state: PyTree, init: PyTree) -> PyTree:
     if reset_state is None:
         return None
     expected, found = jax.tree.structure(init), jax.tree.structure(reset_state)
@@ -252,7 +274,7 @@ def _reset_state(reset_state: Any, init: Any) -> Any:
     return jax.tree.map(lambda leaf, like: _cast(leaf, jax.typeof(like).dtype), reset_state, init)
 
 
-def _is_fixed_point(init: Any, results: Any, jaxpr: Any) -> bool:
+def _is_fixed_point(init: PyTree, results: PyTree, jaxpr: ClosedJaxpr) -> bool:
     """Whether the step returns a state of the type that it was given, and a `y`."""
     if not isinstance(results, tuple | list) or len(results) != 2:
         return False
@@ -262,10 +284,10 @@ def _is_fixed_point(init: Any, results: Any, jaxpr: Any) -> bool:
     )
 
 
-def _cast(leaf: Any, dtype: Any) -> Any:
+def _cast(leaf: Array, dtype: DTypeLike) -> Array:
     return leaf if jax.typeof(leaf).dtype == dtype else lax.convert_element_type(leaf, dtype)
 
 
-def _named(label: str, tree: Any) -> list[tuple[str, Any]]:
+def _named(label: str, tree: PyTree) -> list[tuple[str, Array]]:
     leaves = jax.tree.leaves_with_path(tree)
     return [(label + jax.tree_util.keystr(path), leaf) for path, leaf in leaves]

@@ -1,25 +1,29 @@
 """Running a stack: its layers, their directions, and the dropout between them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 
-from fnrnn import _backends
-from fnrnn._backends import chunks, masks
-from fnrnn._backends.problem import Inputs, Layer, Linear, Outputs, Run
-from fnrnn._backends.sharding import explicit_sharding, shard_like, vary_together
+from fnrnn._base.types import AnyArray
 from fnrnn._cells.cell import Arrays, Clip, state_dtype
+from fnrnn._engine import chunks
+from fnrnn._engine.masks import Masks
+from fnrnn._engine.problem import Inputs, Layer, Linear, Outputs, RunLayer
+from fnrnn._engine.sharding import explicit_sharding, shard_like, vary_together
 from fnrnn._layout import Layout, Weights
-from fnrnn._program import cells
+from fnrnn._ops.route import Route
+from fnrnn._tracing import cells
 
 
 @dataclass(frozen=True)
-class Config:
+class StackConfig:
     """The static arguments of a call, already checked. `dropout` is 0 unless it is active."""
 
     layout: Layout
@@ -31,27 +35,22 @@ class Config:
     implementation: str
 
 
-class Operands(NamedTuple):
+class StackArrays(NamedTuple):
     """The arrays of a call, already checked, in the user's shapes and dtypes."""
 
-    x: Any
-    hx: tuple[Any, ...] | None
-    params: dict[str, Any]
-    lengths: Any = None
-    resets: Any = None
+    x: AnyArray
+    hx: tuple[AnyArray, ...] | None
+    params: Mapping[str, AnyArray]
+    masks: Masks = Masks()
     key: Array | None = None
-    mask: Any = None
-    reset_state: tuple[Any, ...] | None = None
 
 
 @partial(jax.jit, static_argnums=0)
-def run(config: Config, operands: Operands) -> tuple[Array, Arrays]:
+def run(config: StackConfig, operands: StackArrays) -> tuple[Array, Arrays]:
     """The output and the final state. Under `jit`, so that eager calls reuse one program."""
 
     def run_layer(layer: Layer, inputs: Inputs) -> Outputs:
-        # `reference` traces no program, so that a breakpoint in the cell sees only real steps.
-        program = None if config.implementation == "reference" else layer.program
-        backend = _backends.choose(config.implementation, inputs.xs[0].dtype, program)
+        backend = Route(config.implementation, inputs.xs[0].dtype, layer.built_in).backend()
         if config.checkpoint_every or not backend.reads_halves:  # Chunks sum their gradients.
             inputs = inputs.promoted()
         return chunks.run(backend.run, config.checkpoint_every, layer, inputs)
@@ -59,16 +58,19 @@ def run(config: Config, operands: Operands) -> tuple[Array, Arrays]:
     return run_layers(config, operands, run_layer)
 
 
-def run_layers(config: Config, operands: Operands, run_layer: Run) -> tuple[Array, Arrays]:
+def route(config: StackConfig, index: int, dtype: np.dtype) -> Route:
+    """That of one of the layers, which computes in `dtype`."""
+    step = cells.for_layer(config.layout, index, dtype, config.clip, config.precision)
+    return Route(config.implementation, dtype, step)
+
+
+def run_layers(
+    config: StackConfig, operands: StackArrays, run_layer: RunLayer
+) -> tuple[Array, Arrays]:
     """Call `run_layer` for each layer in turn, from the first."""
     layout, axis = config.layout, config.time_axis
-    x, hx, params, lengths, resets, key, mask, reset_state = _normalise(config, operands)
-    assert hx is not None
-    restarts = None
-    if resets is not None:
-        restarts = tuple(masks.restarts(resets, lengths, mask, axis, r) for r in layout.directions)
-    if mask is not None:
-        lengths, mask = None, masks.valid_steps(lengths, mask, x.shape[axis], axis)
+    x, hx, params, masks = _normalise(config, operands)
+    key, prepared = operands.key, masks.prepared(axis, layout.directions)
     count, finals = len(layout.directions), []
 
     def of_layer(state: Arrays, index: int) -> tuple[Arrays, ...]:
@@ -79,9 +81,18 @@ def run_layers(config: Config, operands: Operands, run_layer: Run) -> tuple[Arra
         layer = Layer(step, layout.directions, axis)
         with jax.named_scope(f"{layout.mode}_layer{index}"):
             weights = tuple(map(_linears, layout.weights(params, index)))
-            reset_states = of_layer(reset_state, index) if restarts and reset_state else None
+            reset_states = None
+            if prepared.restarts and masks.reset_state:
+                reset_states = of_layer(masks.reset_state, index)
             inputs = Inputs(
-                (x,), (), of_layer(hx, index), weights, reset_states, restarts, lengths, mask
+                xs=(x,),
+                invariants=(),
+                states=of_layer(hx, index),
+                weights=weights,
+                reset_states=reset_states,
+                restarts=prepared.restarts,
+                lengths=prepared.lengths,
+                mask=prepared.mask,
             )
             (y,), states = run_layer(layer, vary_together(inputs))
             finals += states
@@ -96,9 +107,11 @@ def _linears(w: Weights) -> tuple[Linear, ...]:
     return Linear(w.weight_ih, w.bias_ih), Linear(w.weight_hh, w.bias_hh), *projection
 
 
-def _normalise(config: Config, operands: Operands) -> Operands:
+def _normalise(
+    config: StackConfig, operands: StackArrays
+) -> tuple[Array, Arrays, dict[str, Array], Masks]:
     """Promote the dtypes, fill in a zero state, and shard nothing but the batch."""
-    x, hx, params, lengths, resets, key, mask, reset_state = operands
+    x, hx, params, masks, _ = operands
     layout, time_axis = config.layout, config.time_axis
     dtype = jnp.result_type(x, *params.values())
     # Half weights stay as they are stored, for a kernel that reads them so.
@@ -110,12 +123,14 @@ def _normalise(config: Config, operands: Operands) -> Operands:
     if hx is None:
         rows = (layout.num_layers * len(layout.directions), *(x.shape[a] for a in batch_axes))
         hx = tuple(jnp.zeros((*rows, size), state_dtype(dtype)) for size in layout.state_sizes)
-    states = jax.tree.map(lambda part: jnp.asarray(part, state_dtype(dtype)), (hx, reset_state))
-    lengths, resets, mask = masks.normalise(lengths, resets, mask, x.shape[time_axis])
+    states = jax.tree.map(
+        lambda part: jnp.asarray(part, state_dtype(dtype)), (hx, masks.reset_state)
+    )
+    lengths, mask, resets, _ = masks.normalised(x.shape[time_axis])
     x, resets, mask = shard_like((x, resets, mask), x, {axis: axis for axis in batch_axes})
     hx, reset_state = shard_like(states, x, dict(enumerate(batch_axes, start=1)))
     lengths = shard_like(lengths, x, dict(enumerate(batch_axes)))
-    return Operands(x, hx, shard_like(params, x, {}), lengths, resets, key, mask, reset_state)
+    return x, hx, shard_like(params, x, {}), Masks(lengths, mask, resets, reset_state)
 
 
 def _dropout(key: Array, y: Array, rate: float) -> Array:

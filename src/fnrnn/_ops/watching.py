@@ -4,12 +4,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from fnrnn._base.types import PyTree
+
 Watcher = Callable[[Any, Callable[..., Any], dict[str, Any]], Any]
 
 WATCHER: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
-def watched(module: Any, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def watched(module: object, function: Callable[..., PyTree], arguments: dict[str, Any]) -> PyTree:
     """`function(**arguments)`, which is the work of `module`, unless a watcher takes it over."""
     watcher = WATCHER.get()
     return function(**arguments) if watcher is None else watcher(module, function, arguments)

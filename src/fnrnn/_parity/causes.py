@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from flax import nnx
 
+from fnrnn._base.types import PyTree
 from fnrnn._checkpoint.layers import arguments_of, find_kind
 from fnrnn._packing import is_packed
 from fnrnn._parity.locate import Meeting, stack_arguments
 from fnrnn._parity.report import MOST_NAMED, listed
-from fnrnn._parity.runs import Call, Run, arrays_in, as_float64
+from fnrnn._parity.runs import ModuleCall, Run, arrays_in, as_float64
 from fnrnn._parity.torch_side import TorchSide
 from fnrnn._parity.weights import Pairing, same
 
@@ -62,7 +63,7 @@ def in_settings(meeting: Meeting, inputs_agree: bool) -> Iterator[str]:
             )
 
 
-def in_shapes(meeting: Meeting, between: Sequence[Call]) -> Iterator[str]:
+def in_shapes(meeting: Meeting, between: Sequence[ModuleCall]) -> Iterator[str]:
     """How the arrays of the first call that differs are laid out, if that is what differs.
 
     `between` are the calls before it that only PyTorch makes, since the last that agrees.
@@ -87,21 +88,27 @@ def in_shapes(meeting: Meeting, between: Sequence[Call]) -> Iterator[str]:
         )
 
 
-def by_experiment(side: TorchSide, dtype: Any, exact: Run, met: Sequence[Meeting]) -> Iterator[str]:
+def by_experiment(
+    side: TorchSide, dtype: torch.dtype | None, exact: Run, met: Sequence[Meeting]
+) -> Iterator[str]:
     """The mistake that reproduces the last of the meetings, which is the first that differs."""
     target = met[-1]
     for cause, change in _experiments(exact, met) if target.port.outputs else ():
         try:
-            runs = [side.run(own, record=True, **change) for own in (torch.float64, dtype)]
+            runs = [side.run(each, record=True, **change) for each in (torch.float64, dtype)]
         except (RuntimeError, ValueError, IndexError):  # The shapes do not allow this mistake.
             continue
-        altered, own = (run.find(target.exact.path, target.index) for run in runs)
-        if altered and own and not replace(target, exact=altered, own=own).outputs_differ():
+        altered, rounded = (run.find(target.exact.path, target.index) for run in runs)
+        if (
+            altered
+            and rounded
+            and not replace(target, exact=altered, rounded=rounded).outputs_differ()
+        ):
             yield cause
             return
 
 
-def in_backward(torch_module: Any, wrong: dict[str, np.ndarray]) -> Iterator[str]:
+def in_backward(torch_module: torch.nn.Module, wrong: dict[str, np.ndarray]) -> Iterator[str]:
     """Why these gradients of the port differ although its outputs agree."""
     modules = dict(torch_module.named_modules())
     for name in wrong:
@@ -135,7 +142,7 @@ def _sizes(arrays: Sequence[np.ndarray] | None) -> list[int]:
     return [array.size for array in arrays or ()]
 
 
-def _title(call: Call) -> str:
+def _title(call: ModuleCall) -> str:
     return call.path or f"the {type(call.module).__name__}"
 
 
@@ -194,8 +201,8 @@ def _in_sequence_layout(meeting: Meeting) -> Iterator[str]:
 def _experiments(exact: Run, met: Sequence[Meeting]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each mistake that could lie just before the first difference, and how to make it."""
     target = met[-1].exact
-    for meeting in (own for own in met if isinstance(own.exact.module, torch.nn.RNNBase)):
-        axis, inputs = int(bool(meeting.exact.module.batch_first)), meeting.exact.inputs
+    for meeting in (m for m in met if isinstance(m.exact.module, torch.nn.RNNBase)):
+        axis, inputs = 1 if meeting.exact.module.batch_first else 0, meeting.exact.inputs
         layouts = meeting.layouts(meeting.port.inputs[0], inputs[0]) if meeting.port.inputs else ()
         for steps in {meeting.port.inputs[0].shape[axes[axis]] for axes, _ in layouts}:
             if steps > inputs[0].shape[axis]:
@@ -221,11 +228,11 @@ def _experiments(exact: Run, met: Sequence[Meeting]) -> Iterator[tuple[str, dict
             )
 
 
-def _swap_state(path: str, ends: Sequence[str], model: Any) -> None:
+def _swap_state(path: str, ends: Sequence[str], model: torch.nn.Module) -> None:
     lstm = model.get_submodule(path)
-    forward: Callable[..., Any] = lstm.forward
+    forward: Callable[..., PyTree] = lstm.forward
 
-    def swapped(input: Any, hx: Any = None) -> Any:
+    def swapped(input: torch.Tensor, hx: PyTree = None) -> PyTree:
         result = forward(input, hx[::-1] if hx and "takes" in ends else hx)
         if "returns" not in ends:
             return result

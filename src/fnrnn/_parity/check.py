@@ -1,33 +1,42 @@
 """`check_parity`: its arguments, and the conditions under which both models run."""
 
+from __future__ import annotations
+
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fnrnn import _checks, _ops
+from fnrnn import _ops
+from fnrnn._base import checks
+from fnrnn._base.optional import require
+from fnrnn._base.types import PyTree
+from fnrnn._checkpoint.contents import direction_count
 from fnrnn._checkpoint.layers import TORCH_ARGUMENTS, describe_type, find_kind
 from fnrnn._checkpoint.renaming import Rename, renamer
 from fnrnn._checkpoint.slots import Slots
 from fnrnn._checkpoint.torch_modules import standard_copy, unwrap
-from fnrnn._optional import require
+from fnrnn._ops.layers import Lengths
 from fnrnn._parity.flax_side import FlaxSide, dtypes_of, port_value
 from fnrnn._parity.report import ParityReport
 from fnrnn._parity.runs import Arguments, arrays_in, map_arguments
 from fnrnn._parity.weights import Pairing
+
+if TYPE_CHECKING:
+    from torch.nn import Module, RNNBase
 
 _LAYERS = ("RNN", "GRU", "LSTM")
 _STEPS, _BATCH = 23, 5  # of the inputs that are drawn when none are given
 
 
 def check_parity(
-    torch_module: Any,
+    torch_module: Module,
     *inputs: Any,
     against: nnx.Module | None = None,
-    lengths: Any = None,
+    lengths: Lengths = None,
     rename: Rename = None,
 ) -> ParityReport:
     """Run a PyTorch module and its Flax port, and compare the outputs, states and gradients.
@@ -64,7 +73,7 @@ def check_parity(
         raise TypeError(
             f"torch_module must be a torch.nn.Module, but got {describe_type(torch_module)}."
         )
-    torch_module = unwrap(torch_module, torch)
+    torch_module = unwrap(torch_module)
     kind = find_kind(torch_module, torch.nn)
     _check_port(against, kind, torch_module)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
@@ -73,11 +82,11 @@ def check_parity(
         if lengths is not None and not torch_side.takes_lengths(module):
             _check_takes_packing(module, kind)
         if kind in _LAYERS and type(module).forward is getattr(torch.nn, kind).forward:
-            _check_layer_call(module, arguments, lengths)
+            _check_layer_call(cast("RNNBase", module), arguments, lengths)
         keywords = {} if lengths is None else {"lengths": torch.from_numpy(_integers(lengths))}
         tensors = [*module.parameters(), *(x.data for x in arrays_in(arguments).values())]
         names = {str(x.dtype).removeprefix("torch.") for x in tensors if x.is_floating_point()}
-        theirs = {_checks.float_dtype("torch_module's dtype", name) for name in names}
+        theirs = {checks.float_dtype("torch_module's dtype", name) for name in names}
         ours = set() if against is None else dtypes_of(Slots(against))
         is_double = _coarsest(theirs | ours) == np.float64
         # A GPU's default for float32 products is TF32, which would be blamed on the port.
@@ -101,7 +110,7 @@ def check_parity(
             return both.report([*training.in_modules(original, slots, pairing, rates)], is_mixed)
 
 
-def _check_port(against: Any, kind: str | None, torch_module: Any) -> None:
+def _check_port(against: object, kind: str | None, torch_module: Module) -> None:
     if against is None:
         if kind is None:
             raise TypeError(
@@ -122,14 +131,14 @@ def _coarsest(dtypes: set[np.dtype]) -> np.dtype:
     return max(dtypes, key=lambda dtype: float(jnp.finfo(dtype).eps), default=np.dtype(np.float32))
 
 
-def _integers(lengths: Any) -> np.ndarray:
-    lengths = np.asarray(_checks.array("lengths", lengths))
+def _integers(lengths: object) -> np.ndarray:
+    lengths = np.asarray(checks.array("lengths", lengths))
     if not np.issubdtype(lengths.dtype, np.integer):
         raise TypeError(f"lengths must be integers, but got {lengths.dtype}.")
     return lengths.astype(np.int64)
 
 
-def _check_takes_packing(module: Any, kind: str | None) -> None:
+def _check_takes_packing(module: Module, kind: str | None) -> None:
     if kind not in _LAYERS:
         raise TypeError(
             "lengths needs a recurrent layer, or a model whose forward has an argument of that "
@@ -137,7 +146,7 @@ def _check_takes_packing(module: Any, kind: str | None) -> None:
         )
 
 
-def _check_layer_call(layer: Any, arguments: Arguments, lengths: Any) -> None:
+def _check_layer_call(layer: RNNBase, arguments: Arguments, lengths: object) -> None:
     """Our checks of a call, because on packed input PyTorch's drop rows or abort the process."""
     x, hx = map_arguments(port_value, {"input": None, "hx": None} | arguments)[:2]
     params = {name: port_value(name, value) for name, value in layer.named_parameters()}
@@ -145,7 +154,7 @@ def _check_layer_call(layer: Any, arguments: Arguments, lengths: Any) -> None:
     _ops.prepare(layer.mode.lower(), x, hx, params, batch_first=first, lengths=lengths)
 
 
-def _draw_inputs(module: Any, kind: str | None, lengths: Any) -> tuple[Any, ...]:
+def _draw_inputs(module: Any, kind: str | None, lengths: object) -> tuple[PyTree, ...]:
     """A random input, and for a recurrent module a random state."""
     if kind is None:
         raise TypeError(f"inputs must be given for {describe_type(module)}, but there are none.")
@@ -163,6 +172,6 @@ def _draw_inputs(module: Any, kind: str | None, lengths: Any) -> tuple[Any, ...]
         x, rows = normal(batch, module.input_size), (batch,)
     else:
         x = normal(*((batch, steps) if module.batch_first else (steps, batch)), module.input_size)
-        rows = (module.num_layers * (1 + bool(module.bidirectional)), batch)
+        rows = (module.num_layers * direction_count(module.bidirectional), batch)
     h = normal(*rows, getattr(module, "proj_size", 0) or module.hidden_size)
     return x, (h, normal(*rows, module.hidden_size)) if kind.startswith("LSTM") else h

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fnrnn._checkpoint.layers import find_kind
-from fnrnn._checkpoint.slots import owner
+from fnrnn._models.paths import owner
 from fnrnn._parity import causes, kinks, locate, parts, training
 from fnrnn._parity.flax_side import FlaxSide
 from fnrnn._parity.in_float32 import InFloat32
@@ -49,7 +49,7 @@ class Comparison:
         if not self.exact.outputs:
             raise ValueError("torch_module must return at least one tensor, but returned none.")
         self.cotangents = _draw_cotangents(self.exact.outputs)
-        self.own = self._run_rounded()
+        self.rounded = self._run_rounded()
 
     def report(self, settings: list[str], is_mixed: bool) -> ParityReport:
         """Run the port, and judge it.
@@ -180,13 +180,15 @@ class Comparison:
             value: np.ndarray,
             precision: Precision = self.precision,
         ) -> Row:
-            exact, own, *others = (
-                getattr(r, group).get(name) for r in (self.exact, self.own, *nudged)
+            exact, rounded, *others = (
+                getattr(r, group).get(name) for r in (self.exact, self.rounded, *nudged)
             )
-            if own is None or own.shape != exact.shape:
+            if rounded is None or rounded.shape != exact.shape:
                 return Row(label, "unclear", note="its shape in PyTorch depends on rounding")
             others = [other for other in others if other is not None and other.shape == exact.shape]
-            return Yardstick(precision, exact, own, others, group == "outputs").judge(label, value)
+            return Yardstick(precision, exact, rounded, others, group == "outputs").judge(
+                label, value
+            )
 
         def output_row(name: str, theirs: Output) -> Row:
             label, ours = self._label(name), port.returned.get(name)
@@ -243,11 +245,13 @@ class Comparison:
         return None
 
     def _diagnose_forward(self, settings: list[str]) -> tuple[Divergence, list[str]]:
-        exact, own = (self.theirs.run(d, record=True) for d in (torch.float64, self.torch_dtype))
+        exact, rounded = (
+            self.theirs.run(d, record=True) for d in (torch.float64, self.torch_dtype)
+        )
         port = Run()
         with suppress(Exception):  # It is in the report already.
             self.ours.record(port.calls)
-        met = locate.meetings(self.precision, exact, own, port, self.pairing.port_path)
+        met = locate.meetings(self.precision, exact, rounded, port, self.pairing.port_path)
         first = next((i for i, meeting in enumerate(met) if meeting.outputs_differ()), None)
         if first is None:
             return Divergence("", "output"), []

@@ -63,6 +63,6 @@ class InFloat32:
 
 
 def _judge(name: str, value: np.ndarray, arrays: list[np.ndarray]) -> Row:
-    exact, own, *nudged = arrays
-    row = Yardstick(_PRECISION, exact, own, nudged).judge(name, value)
+    exact, rounded, *nudged = arrays
+    row = Yardstick(_PRECISION, exact, rounded, nudged).judge(name, value)
     return replace(row, note=row.note or "in float32")

@@ -21,7 +21,9 @@ _FAMILIES = {
 _EXTREMES = {"max": torch.amax, "min": torch.amin}
 
 
-def family_at_kink(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+def family_at_kink(
+    func: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> str | None:
     """The name of a function with a kink, if some of its input lies exactly there."""
     name, x = _name(func), args[0] if args else None
     if not (isinstance(x, torch.Tensor) and x.requires_grad and x.is_floating_point()):
@@ -57,7 +59,7 @@ def with_side(
     return x.copy_(result) if is_in_place else result
 
 
-def _name(func: Any) -> str:
+def _name(func: Callable[..., object]) -> str:
     return getattr(func, "__name__", "").strip("_")
 
 

@@ -11,17 +11,20 @@ import numpy as np
 import torch
 
 from fnrnn import _ops
+from fnrnn._base.types import PyTree
+from fnrnn._checkpoint.contents import direction_count
 from fnrnn._checkpoint.layers import arguments_of, find_kind
+from fnrnn._engine.masks import Masks
 from fnrnn._nnx.layers import Stack
 from fnrnn._packing import is_packed
 from fnrnn._parity.flax_side import float_arrays
 from fnrnn._parity.report import Divergence
 from fnrnn._parity.rounding import Precision, Yardstick
-from fnrnn._parity.runs import Call, Run, arrays_in, as_float64, map_arrays
+from fnrnn._parity.runs import ModuleCall, Run, arrays_in, as_float64, map_arrays
 from fnrnn._parity.torch_side import TorchSide
 
 _HIGHEST_PERMUTED_RANK = 5
-Axes = tuple[int, ...]
+Permutation = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -30,32 +33,42 @@ class Meeting:
 
     precision: Precision
     index: int
-    exact: Call
-    own: Call
-    port: Call
+    exact: ModuleCall
+    rounded: ModuleCall
+    port: ModuleCall
     unpacked: frozenset[int]
     """The numbers of steps that PyTorch's packed sequences have, where the port may keep more."""
     is_result: bool = False
     """Whether its outputs are the model's, and so must match in number, order and layout."""
 
     def inputs_differ(self) -> bool:
-        return self._differ(self.exact.inputs, self.own.inputs, self.port.inputs, False)
+        return self._differ(self.exact.inputs, self.rounded.inputs, self.port.inputs, False)
 
     def outputs_differ(self) -> bool:
-        exact, own, port = self.exact.outputs or [], self.own.outputs or [], self.port.outputs
-        return port is None or self._differ(exact, own, port, self.is_result)
+        exact, rounded, port = (
+            self.exact.outputs or [],
+            self.rounded.outputs or [],
+            self.port.outputs,
+        )
+        return port is None or self._differ(exact, rounded, port, self.is_result)
 
-    def input_layout(self) -> Axes | None:
+    def input_layout(self) -> Permutation | None:
         """The order of axes in which the port's first input is PyTorch's, if there is one."""
         if not (self.exact.inputs and self.port.inputs):
             return None
-        stick = Yardstick(self.precision, self.exact.inputs[0], self.own.inputs[0])
+        stick = Yardstick(self.precision, self.exact.inputs[0], self.rounded.inputs[0])
         layouts = self.layouts(self.port.inputs[0], stick.exact)
         return next((axes for axes, x in layouts if stick.judge("", x).status != "differs"), None)
 
-    def _differ(self, exact: list[Any], own: list[Any], port: list[Any], strict: bool) -> bool:
-        for *references, ported in zip(exact, own, port, strict=False):
-            stick = Yardstick(self.precision, *references)
+    def _differ(
+        self,
+        exact: list[np.ndarray],
+        rounded: list[np.ndarray],
+        port: list[np.ndarray],
+        strict: bool,
+    ) -> bool:
+        for in_float64, in_dtype, ported in zip(exact, rounded, port, strict=False):
+            stick = Yardstick(self.precision, in_float64, in_dtype)
             options = [ported] if strict else [x for _, x in self.layouts(ported, stick.exact)]
             if not options and ported.size == stick.exact.size:  # It may have been reshaped.
                 stick, options = _sorted(stick), [np.sort(ported, axis=None)]
@@ -67,13 +80,15 @@ class Meeting:
         """Whether the port's first input has PyTorch's shape and values, in another order."""
         if not (self.exact.inputs and self.port.inputs) or self.input_layout() is not None:
             return False
-        stick = Yardstick(self.precision, self.exact.inputs[0], self.own.inputs[0])
+        stick = Yardstick(self.precision, self.exact.inputs[0], self.rounded.inputs[0])
         is_alike = self.port.inputs[0].shape == stick.exact.shape
         return (
             is_alike and _sorted(stick).judge("", np.sort(self.port.inputs[0], None)).status == "ok"
         )
 
-    def layouts(self, port: np.ndarray, exact: np.ndarray) -> Iterator[tuple[Axes, np.ndarray]]:
+    def layouts(
+        self, port: np.ndarray, exact: np.ndarray
+    ) -> Iterator[tuple[Permutation, np.ndarray]]:
         """The port's array in each layout that has PyTorch's shape.
 
         Inside a model, a right port may order axes differently, as Flax's convolutions do. It may
@@ -83,19 +98,19 @@ class Meeting:
             return
         for axes in permutations(range(port.ndim)):
             sizes = zip(exact.shape, (moved := port.transpose(axes)).shape, strict=True)
-            if all(n == own or (n < own and n in self.unpacked) for n, own in sizes):
+            if all(n == size or (n < size and n in self.unpacked) for n, size in sizes):
                 yield axes, moved[tuple(map(slice, exact.shape))]
 
 
 def _sorted(stick: Yardstick) -> Yardstick:
     """With padding, which is NaN, the values have no order and nothing can be told."""
     unknown = np.nan if np.isnan(stick.exact).any() else 0
-    exact, own = (np.sort(array, None) + unknown for array in (stick.exact, stick.own))
-    return Yardstick(stick.precision, exact, own)
+    exact, rounded = (np.sort(array, None) + unknown for array in (stick.exact, stick.rounded))
+    return Yardstick(stick.precision, exact, rounded)
 
 
 def meetings(
-    precision: Precision, exact: Run, own: Run, port: Run, port_path: Callable[[str], str]
+    precision: Precision, exact: Run, rounded: Run, port: Run, port_path: Callable[[str], str]
 ) -> list[Meeting]:
     """The calls that both models make, in the order in which PyTorch's return."""
     found, seen = [], Counter[str]()
@@ -105,14 +120,16 @@ def meetings(
     for call in exact.calls:
         index = seen[call.path]
         seen[call.path] += 1
-        rounded, ported = own.find(call.path, index), port.find(paths[call.path], index)
-        if rounded and ported:
+        in_dtype, ported = rounded.find(call.path, index), port.find(paths[call.path], index)
+        if in_dtype and ported:
             is_result = not call.path and not ported.path
-            found.append(Meeting(precision, index, call, rounded, ported, unpacked, is_result))
+            found.append(Meeting(precision, index, call, in_dtype, ported, unpacked, is_result))
     # A bare layer can be paired with a submodule of the port, whose own results then come last.
     root = port.find("", 0)
     if root and paths[""]:
-        found.append(Meeting(precision, 0, exact.calls[-1], own.calls[-1], root, unpacked, True))
+        found.append(
+            Meeting(precision, 0, exact.calls[-1], rounded.calls[-1], root, unpacked, True)
+        )
     return found
 
 
@@ -125,7 +142,7 @@ def describe(meeting: Meeting) -> Divergence:
     return _inside_stack(meeting) or Divergence(path, "output", step=step)
 
 
-def stack_arguments(call: Call) -> dict[str, Any] | None:
+def stack_arguments(call: ModuleCall) -> dict[str, Any] | None:
     """The arguments of a call of one of our layers by name, unless they were traced."""
     if not isinstance(call.module, Stack) or not (call.args or call.kwargs):
         return None
@@ -145,8 +162,10 @@ def _inside_stack(meeting: Meeting) -> Divergence | None:
     if (theirs.num_layers, bool(theirs.bidirectional)) != (ours.num_layers, ours.bidirectional):
         return None
     for layer in range(theirs.num_layers):
-        exact, own = (_first_layers(call, layer + 1) for call in (meeting.exact, meeting.own))
-        stick = Yardstick(meeting.precision, exact, own)
+        exact, rounded = (
+            _first_layers(call, layer + 1) for call in (meeting.exact, meeting.rounded)
+        )
+        stick = Yardstick(meeting.precision, exact, rounded)
         options = [y for _, y in meeting.layouts(_our_first_layers(ours, given, layer + 1), exact)]
         rows = [stick.judge("", y) for y in options]
         if not rows or any(row.status != "differs" for row in rows):
@@ -154,18 +173,20 @@ def _inside_stack(meeting: Meeting) -> Divergence | None:
         row, y = min(zip(rows, options, strict=True), key=lambda pair: pair[0].error or 0)
         wrong = stick.beyond(y, row.limit or 0)
         wrong = wrong.swapaxes(0, 1) if theirs.batch_first and wrong.ndim == 3 else wrong
-        for reverse, half in enumerate(np.split(wrong, 1 + bool(theirs.bidirectional), axis=-1)):
+        for reverse, half in enumerate(
+            np.split(wrong, direction_count(theirs.bidirectional), axis=-1)
+        ):
             if (steps := half.nonzero()[0]).size:
                 step = int(steps.max() if reverse else steps.min())
                 return Divergence(meeting.exact.path, "output", layer, bool(reverse), step)
     return None
 
 
-def _first_rows(hx: Any, stack: Any, count: int) -> Any:
-    return map_arrays(lambda _, part: part[: count * (1 + bool(stack.bidirectional))], hx)
+def _first_rows(hx: PyTree, stack: Stack | torch.nn.RNNBase, count: int) -> PyTree:
+    return map_arrays(lambda _, part: part[: count * direction_count(stack.bidirectional)], hx)
 
 
-def _first_layers(call: Call, count: int) -> np.ndarray:
+def _first_layers(call: ModuleCall, count: int) -> np.ndarray:
     whole, kind = call.module, find_kind(call.module, torch.nn) or ""
     arguments = arguments_of(whole, kind) | {"num_layers": count, "dropout": 0.0}
     part = getattr(torch.nn, kind)(**arguments, device="meta")
@@ -179,9 +200,10 @@ def _first_layers(call: Call, count: int) -> np.ndarray:
 
 def _our_first_layers(stack: Stack, given: dict[str, Any], count: int) -> np.ndarray:
     hx = _first_rows(given["hx"], stack, count)
-    call = stack._call_arguments(given["input"], hx, given["lengths"], given["resets"], True, None)
+    reset_state = _first_rows(given["reset_state"], stack, count)
+    masks = Masks.unchecked(given["lengths"], given["mask"], given["resets"], reset_state)
+    call = stack._call_arguments(given["input"], hx, masks, deterministic=True, rngs=None)
     names = replace(stack._layout, num_layers=count).shapes()
     call["params"] = {name: call["params"][name] for name in names}
-    reset_state = _first_rows(given["reset_state"], stack, count)
-    output, _ = _ops.apply(**call, mask=given["mask"], reset_state=reset_state)
+    output, _ = _ops.apply(**call)
     return as_float64(float_arrays(output, stack)[0])

@@ -5,16 +5,17 @@ comes before it is still float32, and is judged so.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from fnrnn._base.undocumented import JaxprEqn, jaxprs_in
 from fnrnn._parity.runs import as_float64
-from fnrnn._program.equations import Equation, Value, compute, flatten
-from fnrnn._program.primitives import CALLS, CHECKPOINTS
-from fnrnn._undocumented import jaxprs_in
+from fnrnn._tracing.equations import Equation, Value, compute, flatten
+from fnrnn._tracing.primitives import CALLS, CHECKPOINTS
 
 
 class Unrounded(NamedTuple):
@@ -24,7 +25,7 @@ class Unrounded(NamedTuple):
     before_casts: list[np.ndarray]
 
 
-def unrounded(outputs_of: Callable[[], dict[str, Any]]) -> Unrounded:
+def unrounded(outputs_of: Callable[[], dict[str, Array]]) -> Unrounded:
     """Trace a function that runs the port."""
     jaxpr, shapes = jax.make_jaxpr(outputs_of, return_shape=True)()
     equations: list[Equation] = []
@@ -42,11 +43,11 @@ def unrounded(outputs_of: Callable[[], dict[str, Any]]) -> Unrounded:
     return Unrounded(clean, list(map(as_float64, compute(cast, {}))))
 
 
-def is_half(array: Any) -> bool:
+def is_half(array: object) -> bool:
     return getattr(array, "dtype", None) in (jnp.bfloat16, jnp.float16)
 
 
-def _uses_half(equation: Any) -> bool:
-    inner = (own for body in jaxprs_in(equation.params) for own in body.eqns)
+def _uses_half(equation: JaxprEqn) -> bool:
+    inner = (nested for body in jaxprs_in(equation.params) for nested in body.eqns)
     atoms = (*equation.invars, *equation.outvars)
     return any(is_half(atom.aval) for atom in atoms) or any(map(_uses_half, inner))

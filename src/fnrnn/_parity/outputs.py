@@ -31,13 +31,13 @@ class Output(NamedTuple):
         return isinstance(self.value, str | bytes)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "OSU":
         return False
     return is_packed(value) or (hasattr(value, "shape") and hasattr(value, "dtype"))
 
 
-def outputs_in(result: Any) -> dict[str, Output]:
+def outputs_in(result: object) -> dict[str, Output]:
     """Python's numbers, and lists of them, become arrays. None is no output."""
     return dict(_walk(result, "output", frozenset(), ()))
 
@@ -49,7 +49,7 @@ def pair(theirs: Mapping[str, Output], ours: Mapping[str, Output]) -> dict[str, 
     the order decides only among outputs with the same such keys.
     """
     shared = frozenset.intersection(
-        *(frozenset().union(*(own.keys for own in side.values())) for side in (theirs, ours))
+        *(frozenset().union(*(output.keys for output in side.values())) for side in (theirs, ours))
     )
     groups: dict[frozenset[str], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, outputs in enumerate((theirs, ours)):
@@ -67,7 +67,7 @@ def pair(theirs: Mapping[str, Output], ours: Mapping[str, Output]) -> dict[str, 
 
 
 def _walk(
-    value: Any, name: str, keys: frozenset[str], above: tuple[int, ...]
+    value: object, name: str, keys: frozenset[str], above: tuple[int, ...]
 ) -> Iterator[tuple[str, Output]]:
     if isinstance(value, enum.Enum):
         value = value.name
@@ -85,20 +85,22 @@ def _walk(
             yield from _walk(member, name + label, inner_keys, (*above, id(value)))
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     """Whether it is one of Python's numbers, or a rectangular list of them."""
     return _shape_of_numbers(value) is not None
 
 
-def _shape_of_numbers(value: Any) -> tuple[int, ...] | None:
+def _shape_of_numbers(value: object) -> tuple[int, ...] | None:
     if isinstance(value, numbers.Complex):
         return ()
-    shapes = set(map(_shape_of_numbers, value)) if isinstance(value, list) else set()
+    if not isinstance(value, list):
+        return None
+    shapes = set(map(_shape_of_numbers, value))
     shape = shapes.pop() if len(shapes) == 1 else None
     return None if shape is None else (len(value), *shape)
 
 
-def _members(value: Any) -> list[tuple[str, str | None, Any]] | None:
+def _members(value: object) -> list[tuple[str, str | None, object]] | None:
     """Each member's label, key and value. None if the object cannot be looked into."""
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", str(key), member) for key, member in value.items()]

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Group
 from rich.text import Text
 
-from fnrnn._tables import COLOURS, Grid, Tone, as_text, printable
+from fnrnn._base.tables import COLOURS, Grid, Tone, as_text, printable
 
 Status = Literal["ok", "differs", "unclear", "skipped"]
 
@@ -59,7 +59,9 @@ class Divergence:
         parts = [f"the {self.where} of {self.submodule or 'the model'}"]
         if self.layer is not None:
             parts += [f"layer {self.layer}", "reverse" if self.reverse else "forward"]
-        return ", ".join(parts + [f"step {self.step}"] * (self.step is not None))
+        if self.step is not None:
+            parts.append(f"step {self.step}")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True, repr=False)

@@ -63,7 +63,7 @@ class Yardstick:
 
     precision: Precision
     exact: np.ndarray
-    own: np.ndarray
+    rounded: np.ndarray
     nudged: Sequence[np.ndarray] = ()
     by_slices: bool = False
 
@@ -73,7 +73,7 @@ class Yardstick:
             note = f"shape {port.shape}, but PyTorch's is {self.exact.shape}"
             return Row(name, "differs", note=note)
         # Where PyTorch has NaN, or overflows only in the working dtype, nothing is known.
-        known = np.isfinite(self.exact) & np.isfinite(self.own) | (self.exact == self.own)
+        known = np.isfinite(self.exact) & np.isfinite(self.rounded) | (self.exact == self.rounded)
         if known.size and not known.any():
             return Row(name, "unclear", note="PyTorch's values are not finite")
         note = "" if known.all() else f"{np.sum(~known)} entries are not finite in PyTorch"
@@ -108,7 +108,7 @@ class Yardstick:
                 continue
             error, *references = (
                 float(self._errors(values, scale).max(initial=0, where=part))
-                for values in (port, self.own, *self.nudged)
+                for values in (port, self.rounded, *self.nudged)
             )
             # Among few entries, PyTorch's errors are more often small by luck.
             limit = max(floor, _TIMES_TORCH * max(references))
@@ -119,19 +119,19 @@ class Yardstick:
 
     def _measure(self, port: np.ndarray, where: np.ndarray) -> tuple[float, float, float]:
         scale = self._scale(where, port)
-        error, own, *nudged = (
+        error, rounded, *nudged = (
             float(self._errors(values, scale).max(initial=0, where=where))
-            for values in (port, self.own, *self.nudged)
+            for values in (port, self.rounded, *self.nudged)
         )
-        allowed = (_TIMES_TORCH * own, _TIMES_NUDGED * max(nudged, default=0))
-        return error, own, max(self.precision.floor, *allowed)
+        allowed = (_TIMES_TORCH * rounded, _TIMES_NUDGED * max(nudged, default=0))
+        return error, rounded, max(self.precision.floor, *allowed)
 
     def _scale(self, where: np.ndarray, port: np.ndarray) -> float:
-        exact, own, ported = (
+        exact, rounded, ported = (
             float(np.abs(values).max(initial=0, where=where & np.isfinite(values)))
-            for values in (self.exact, self.own, port)
+            for values in (self.exact, self.rounded, port)
         )
-        return max(exact, own) or ported or 1.0
+        return max(exact, rounded) or ported or 1.0
 
     def _errors(self, values: np.ndarray, scale: float) -> np.ndarray:
         with np.errstate(invalid="ignore", over="ignore"):
@@ -144,8 +144,8 @@ class Yardstick:
         Whole slices, because single entries agree by chance when a unit saturates.
         """
         calm = np.zeros(known.shape, bool)
-        scale = self._scale(known, self.own)
-        runs = [self._errors(values, scale) for values in (self.own, *self.nudged)]
+        scale = self._scale(known, self.rounded)
+        runs = [self._errors(values, scale) for values in (self.rounded, *self.nudged)]
         spread = np.where(known, np.max(runs, axis=0), 0)
         for axis in range(known.ndim - 1):
             others = tuple(a for a in range(known.ndim) if a != axis)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fnrnn import _checks
+from fnrnn._base import checks
+from fnrnn._base.types import PyTree
 from fnrnn._packing import is_packed
 from fnrnn._parity.outputs import Output
 
@@ -18,7 +19,7 @@ Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Call:
+class ModuleCall:
     """One call of a submodule. The model itself has the path "".
 
     `inputs` and `outputs` are the arrays among its arguments and results. A call that raised has
@@ -27,8 +28,8 @@ class Call:
 
     path: str
     module: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[PyTree, ...]
+    kwargs: dict[str, PyTree]
     inputs: list[np.ndarray]
     outputs: list[np.ndarray] | None
     gelus: tuple[str, ...] = ()
@@ -49,7 +50,7 @@ class Run:
     returned: dict[str, Output] = field(default_factory=dict)
     input_gradients: Named = field(default_factory=dict)
     gradients: Named = field(default_factory=dict)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)
     dropout_rates: set[float] = field(default_factory=set)
     kinks: set[str] = field(default_factory=set)
     has_gradient: bool = True
@@ -58,13 +59,13 @@ class Run:
         """The shape of each output."""
         return {name: output.shape for name, output in self.outputs.items()}
 
-    def find(self, path: str | None, index: int) -> Call | None:
+    def find(self, path: str | None, index: int) -> ModuleCall | None:
         """The `index`-th call of a submodule, if there was one."""
         calls = [call for call in self.calls if call.path == path]
         return calls[index] if index < len(calls) else None
 
 
-def map_arrays(function: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
+def map_arrays(function: Callable[[str, Any], Any], value: PyTree, name: str = "") -> PyTree:
     """Rebuild a nested value from `function(name, leaf)` of each array and packed sequence."""
     if is_packed(value) or (hasattr(value, "shape") and hasattr(value, "dtype")):
         return function(name, value)
@@ -82,22 +83,22 @@ def map_arrays(function: Callable[[str, Any], Any], value: Any, name: str = "") 
     return value
 
 
-def arrays_in(value: Any, name: str = "") -> dict[str, Any]:
+def arrays_in(value: PyTree, name: str = "") -> dict[str, Any]:
     """The arrays and packed sequences in a nested value, by name."""
     found: dict[str, Any] = {}
     map_arrays(found.setdefault, value, name)
     return found
 
 
-def map_arguments(function: Callable[[str, Any], Any], arguments: Arguments) -> tuple[Any, ...]:
+def map_arguments(function: Callable[[str, Any], Any], arguments: Arguments) -> tuple[PyTree, ...]:
     """`map_arrays` over each input, under its own name."""
     return tuple(map_arrays(function, value, name) for name, value in arguments.items())
 
 
-def as_float64(value: Any) -> np.ndarray:
+def as_float64(value: PyTree) -> np.ndarray:
     """A copy of a real PyTorch, JAX or NumPy array. A complex one gains a last axis of two."""
     value = value.resolve_conj().resolve_neg() if hasattr(value, "resolve_conj") else value
-    array = np.asarray(_checks.array("an output", value))
+    array = np.asarray(checks.array("an output", value))
     if np.iscomplexobj(array):
         array = np.stack([np.real(array), np.imag(array)], axis=-1)
     return array.astype(np.float64)

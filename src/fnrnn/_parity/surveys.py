@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from fnrnn._base.optional import require
 from fnrnn._checkpoint import LayerInfo, list_layers, to_torch
-from fnrnn._checkpoint.formats import Source, keras_layers
+from fnrnn._checkpoint.contents import Record
+from fnrnn._checkpoint.formats import Source
+from fnrnn._checkpoint.formats.keras import layers as keras_layers
 from fnrnn._checkpoint.layers import TORCH_ARGUMENTS
 from fnrnn._checkpoint.loading import load_layer
 from fnrnn._errors import CheckpointError
-from fnrnn._optional import require
 from fnrnn._parity.check import check_parity
 from fnrnn._parity.report import ParityReport
 
@@ -28,7 +30,7 @@ class Configuration(NamedTuple):
     """A class of `torch.nn` with its keywords, and the dtype and lengths to check it on."""
 
     kind: str
-    keywords: Mapping[str, Any] = {}
+    keywords: Mapping[str, object] = {}
     dtype: str = "float32"
     lengths: tuple[int, ...] | None = None
 
@@ -73,7 +75,7 @@ def grid_cases() -> list[Case]:
     return [Case(_title(configuration), partial(check, configuration)) for configuration in GRID]
 
 
-def file_cases(path: Source, name: str | None, overrides: Mapping[str, Any]) -> list[Case]:
+def file_cases(path: Source, name: str | None, overrides: Record) -> list[Case]:
     """A check of the named layer, or of each layer with the overrides that apply to it.
 
     The check of a layer that cannot be loaded raises, so that the others still run.
@@ -105,7 +107,7 @@ def _title(configuration: Configuration) -> str:
     return title + (f", lengths up to {max(lengths)}" if lengths else "")
 
 
-def _check_stored(path: Source, name: str, overrides: Mapping[str, Any]) -> ParityReport:
+def _check_stored(path: Source, name: str, overrides: Record) -> ParityReport:
     with jax.enable_x64(True):  # so that float64 stays float64
         layer = load_layer(path, name, overrides, any_layout=True).layer
         module = to_torch(layer)

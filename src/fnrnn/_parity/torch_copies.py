@@ -1,7 +1,7 @@
 """Copies of a PyTorch module that can be run, cast and altered while the original is untouched."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
-from fnrnn._packing import is_packed
+from fnrnn._base.types import PyTree
 from fnrnn._parity import kinks
 from fnrnn._parity.runs import arrays_in
 
@@ -19,7 +19,7 @@ _CASTS = (torch.Tensor.float, torch.Tensor.double, torch.Tensor.half, torch.Tens
 _DROPOUTS = [getattr(torch.nn.functional, f"dropout{rank}") for rank in ("", "1d", "2d", "3d")]
 
 
-def duplicate(module: Any) -> Any:
+def duplicate(module: torch.nn.Module) -> torch.nn.Module:
     """A deep copy, with no gradients."""
     # `deepcopy` alone refuses computed tensors, such as a pruned weight.
     held = arrays_in([vars(submodule) for submodule in module.modules()]).values()
@@ -31,7 +31,7 @@ def duplicate(module: Any) -> Any:
     return module
 
 
-def plain_copy(module: Any) -> Any:
+def plain_copy(module: torch.nn.Module) -> torch.nn.Module:
     """A copy on the CPU, in eval mode, in which each wrapped weight is an ordinary parameter.
 
     A port holds the weight itself, so that is what its gradient is compared with. The CPU, because
@@ -50,7 +50,8 @@ def plain_copy(module: Any) -> Any:
                 del submodule._forward_pre_hooks[key]
         if parametrize.is_parametrized(submodule):
             # Not `remove_parametrizations`, which edits a class that the original shares.
-            weights = {name: getattr(submodule, name) for name in submodule.parametrizations}
+            names = dict(submodule.get_submodule("parametrizations").named_children())
+            weights = {name: getattr(submodule, name) for name in names}
             submodule.__class__ = parametrize.type_before_parametrizations(submodule)
             del submodule.parametrizations
             for name, weight in weights.items():
@@ -62,7 +63,7 @@ def plain_copy(module: Any) -> Any:
     return module
 
 
-def cast(module: Any, dtype: torch.dtype) -> None:
+def cast(module: torch.nn.Module, dtype: torch.dtype) -> None:
     """Cast the parameters and buffers, and tensors that are held as plain attributes too."""
     module.to(dtype)
     for submodule in module.modules():
@@ -71,9 +72,9 @@ def cast(module: Any, dtype: torch.dtype) -> None:
                 setattr(submodule, name, value.to("cpu", dtype))
 
 
-def cast_value(value: Any, dtype: torch.dtype | None) -> Any:
+def cast_value(value: PyTree, dtype: torch.dtype | None) -> PyTree:
     """A tensor or packed sequence in `dtype`, if it holds floats and there is one."""
-    data = value.data if is_packed(value) else value
+    data = value if isinstance(value, torch.Tensor) else value.data
     return value.to(dtype) if dtype and data.is_floating_point() else value
 
 
@@ -113,7 +114,9 @@ class Intercept(TorchFunctionMode):
         finally:
             self._is_paused = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = dict(kwargs or {})
         if self._is_paused:
             return func(*args, **kwargs)
@@ -138,5 +141,5 @@ class Intercept(TorchFunctionMode):
         result = func(*args, **{key: self._replace_dtype(value) for key, value in kwargs.items()})
         return cast_value(result, self.dtype) if isinstance(result, torch.Tensor) else result
 
-    def _replace_dtype(self, value: Any) -> Any:
+    def _replace_dtype(self, value: object) -> object:
         return self.dtype if isinstance(value, torch.dtype) and value.is_floating_point else value

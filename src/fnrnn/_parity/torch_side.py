@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from fnrnn import _checks
+from fnrnn._base import checks
+from fnrnn._base.types import PyTree
 from fnrnn._checkpoint.torch_modules import as_tensor
 from fnrnn._packing import is_packed
 from fnrnn._parity.outputs import outputs_in
 from fnrnn._parity.runs import (
     Arguments,
-    Call,
+    ModuleCall,
     Named,
     Run,
     arrays_in,
@@ -31,9 +32,9 @@ from fnrnn._parity.torch_copies import Intercept, cast, cast_value, duplicate
 class TorchSide:
     """A module from `plain_copy`, with the tensors to call it on, and its `sides` at kinks."""
 
-    module: Any
+    module: torch.nn.Module
     arguments: Arguments
-    keywords: dict[str, Any]
+    keywords: dict[str, torch.Tensor]
     sides: Mapping[str, float] = field(default_factory=dict)
 
     def run(
@@ -43,7 +44,7 @@ class TorchSide:
         cotangents: Callable[[Named], Named] | None = None,
         nudge: tuple[int, float] | None = None,
         record: bool = False,
-        alter: Callable[[Any], Any] | None = None,
+        alter: Callable[[torch.nn.Module], None] | None = None,
         **steering: Any,
     ) -> Run:
         """Run a copy of the module.
@@ -64,7 +65,7 @@ class TorchSide:
         sources: dict[str, torch.Tensor] = {}
         moved = _nudger(*nudge) if nudge else torch.clone
 
-        def fresh(name: str, value: Any) -> Any:
+        def fresh(name: str, value: PyTree) -> PyTree:
             if is_packed(value):
                 return value._replace(data=fresh(name, value.data))
             if not value.is_floating_point():
@@ -84,12 +85,16 @@ class TorchSide:
         with intercept:
             result = call(model, args, self.keywords)
         run.returned = outputs_in(result)
-        outputs = {name: _padded(own.value) for name, own in run.returned.items() if own.is_array}
+        outputs = {
+            name: _padded(output.value) for name, output in run.returned.items() if output.is_array
+        }
         run.outputs = {name: as_float64(value) for name, value in outputs.items()}
         run.dropout_rates, run.kinks = intercept.rates, intercept.kinks
         if record:
             arrays = (_arrays(args, model), _arrays(result, model))
-            run.calls.append(Call("", model, args, self.keywords, *arrays, tuple(intercept.gelus)))
+            run.calls.append(
+                ModuleCall("", model, args, self.keywords, *arrays, tuple(intercept.gelus))
+            )
         if cotangents:
             run.has_gradient = _backward(outputs, cotangents(run.outputs))
             run.input_gradients = {name: _gradient(x) for name, x in sources.items()}
@@ -97,7 +102,7 @@ class TorchSide:
         return run
 
 
-def name_arguments(module: Any, inputs: Sequence[Any]) -> Arguments:
+def name_arguments(module: torch.nn.Module, inputs: Sequence[PyTree]) -> Arguments:
     """The inputs as tensors on the CPU, with floats in the module's dtype if it has just one."""
     dtypes = {p.dtype for p in module.parameters() if p.is_floating_point()}
     dtype = dtypes.pop() if len(dtypes) == 1 else None
@@ -109,42 +114,44 @@ def name_arguments(module: Any, inputs: Sequence[Any]) -> Arguments:
     }
 
 
-def to_tensor(name: str, value: Any) -> Any:
+def to_tensor(name: str, value: PyTree) -> PyTree:
     """A copy of an array or packed sequence of any library, as PyTorch's."""
     if not is_packed(value):
-        return as_tensor(np.array(_checks.array(name, value), order="C"), torch)
+        return as_tensor(np.array(checks.array(name, value), order="C"))
     indices = (value.batch_sizes, value.sorted_indices, value.unsorted_indices)
     copied = [
-        None if i is None else torch.tensor(np.asarray(_checks.array(name, i))) for i in indices
+        None if i is None else torch.tensor(np.asarray(checks.array(name, i))) for i in indices
     ]
     return PackedSequence(
         to_tensor(name, value.data), *(i if i is None else i.long() for i in copied)
     )
 
 
-def takes_lengths(module: Any) -> bool:
+def takes_lengths(module: torch.nn.Module) -> bool:
     """Whether `forward` accepts a keyword named `lengths`."""
     parameters = _parameters(module)
     return "lengths" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def call(module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(module: torch.nn.Module, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> PyTree:
     """Call a module. A recurrent layer is given `lengths` by packing its input."""
-    if "lengths" in kwargs and not takes_lengths(module):
+    if "lengths" in kwargs and isinstance(module, torch.nn.RNNBase) and not takes_lengths(module):
         return _call_packed(module, *args, **kwargs)
     return module(*args, **kwargs)
 
 
-def _parameters(module: Any) -> dict[str, inspect.Parameter]:
+def _parameters(module: torch.nn.Module) -> dict[str, inspect.Parameter]:
     if schema := getattr(module.forward, "schema", None):  # TorchScript has no signature.
         names = [argument.name for argument in schema.arguments[1:]]
         return {n: inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names}
     return dict(inspect.signature(module.forward).parameters)
 
 
-def _call_packed(layer: Any, x: Any, hx: Any = None, *, lengths: Any) -> Any:
+def _call_packed(
+    layer: torch.nn.RNNBase, x: torch.Tensor, hx: PyTree = None, *, lengths: torch.Tensor
+) -> tuple[torch.Tensor, PyTree]:
     if x.ndim == 2:
-        axis = int(not layer.batch_first)
+        axis = 0 if layer.batch_first else 1
         hx = map_arrays(lambda _, part: part[:, None], hx)
         y, state = _call_packed(layer, x.unsqueeze(axis), hx, lengths=lengths.reshape(1))
         return y.squeeze(axis), map_arrays(lambda _, part: part[:, 0], state)
@@ -153,7 +160,9 @@ def _call_packed(layer: Any, x: Any, hx: Any = None, *, lengths: Any) -> Any:
     rows = empty[:, None, None] if first else empty[:, None]
     packed = pack_padded_sequence(x.masked_fill(rows, 0), lengths.clamp(min=1), first, False)
     y, state = layer(packed, hx)
-    y = pad_packed_sequence(y, first, total_length=x.shape[int(first)])[0].masked_fill(rows, 0)
+    y = pad_packed_sequence(y, first, total_length=x.shape[1 if first else 0])[0].masked_fill(
+        rows, 0
+    )
     before = arrays_in(hx)
     return y, map_arrays(lambda n, h: torch.where(empty[:, None], before.get(n, 0.0), h), state)
 
@@ -168,12 +177,12 @@ def _nudger(seed: int, fraction: float) -> Callable[[torch.Tensor], torch.Tensor
     return moved
 
 
-def _padded(value: Any) -> torch.Tensor:
+def _padded(value: PyTree) -> torch.Tensor:
     """Packed sequences are compared unpacked, since rows of one length may be in any order."""
-    return pad_packed_sequence(value)[0] if is_packed(value) else value
+    return pad_packed_sequence(value)[0] if isinstance(value, PackedSequence) else value
 
 
-def _arrays(value: Any, module: Any) -> list[np.ndarray]:
+def _arrays(value: PyTree, module: torch.nn.Module) -> list[np.ndarray]:
     """The floats in a value. Padding is NaN, which no comparison looks at."""
     first = getattr(module, "batch_first", False)
     tensors = [x for x in arrays_in(value).values() if isinstance(x, torch.Tensor | PackedSequence)]
@@ -184,17 +193,25 @@ def _arrays(value: Any, module: Any) -> list[np.ndarray]:
     ]
 
 
-def _record_calls(model: Any, calls: list[Call], intercept: Intercept) -> None:
+def _record_calls(model: torch.nn.Module, calls: list[ModuleCall], intercept: Intercept) -> None:
     entered: list[list[np.ndarray]] = []
 
     @intercept.paused()
-    def before(module: Any, args: Any, kwargs: Any) -> None:
+    def before(
+        module: torch.nn.Module, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+    ) -> None:
         entered.append(_arrays((args, kwargs), module))
 
     @intercept.paused()
-    def after(path: str, module: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def after(
+        path: str,
+        module: torch.nn.Module,
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree],
+        result: PyTree,
+    ) -> None:
         arrays = (entered.pop(), _arrays(result, module))
-        calls.append(Call(path, module, args, kwargs, *arrays, tuple(intercept.gelus)))
+        calls.append(ModuleCall(path, module, args, kwargs, *arrays, tuple(intercept.gelus)))
 
     for path, module in model.named_modules():
         if path and not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
@@ -202,7 +219,7 @@ def _record_calls(model: Any, calls: list[Call], intercept: Intercept) -> None:
             module.register_forward_hook(partial(after, path), with_kwargs=True)
 
 
-def _backward(outputs: dict[str, Any], cotangents: Named) -> bool:
+def _backward(outputs: dict[str, torch.Tensor], cotangents: Named) -> bool:
     """Returns whether any output has a gradient."""
     live = {
         name: torch.stack([y.real, y.imag], -1) if y.is_complex() else y

@@ -38,28 +38,30 @@ def in_weights(pairing: Pairing, gradients: Named) -> Iterator[str]:
 
 
 def in_modules(
-    original: Any, slots: Slots, pairing: Pairing, functional_rates: Collection[float]
+    original: torch.nn.Module, slots: Slots, pairing: Pairing, functional_rates: Collection[float]
 ) -> Iterator[str]:
     """The settings that differ. `functional_rates` are those that `F.dropout` was called with."""
     modules = dict(original.named_modules())
     paths = {path: pairing.port_path(path) for path in modules}
     for path, module in modules.items():
         yield from _in_settings(path or "the model", module, slots.modules.get(paths[path]))
-    theirs = {path: own for path, module in modules.items() if (own := _in_torch(module))}
-    ours = {path: own for path, module in slots.modules.items() if (own := _in_flax(module))}
+    theirs = {path: moded for path, module in modules.items() if (moded := _in_torch(module))}
+    ours = {path: moded for path, module in slots.modules.items() if (moded := _in_flax(module))}
     pairs = [(path, theirs[path], ours[paths[path]]) for path in theirs if paths[path] in ours]
     for path, their, our in pairs:
         if their.rate != our.rate and None not in (their.rate, our.rate):
             rates = f"{their.rate:g} in PyTorch, but {our.rate:g} in the port"
             yield f"{path or 'the model'} has a dropout of {rates}."
     # What has no partner by name is matched by its rate alone.
-    lone = {own.rate for path, own in theirs.items() if paths[path] not in ours}
-    lone |= set(functional_rates) - {own.rate for own in theirs.values()}
-    others = {own.rate for path, own in ours.items() if path not in paths.values()}
+    lone = {moded.rate for path, moded in theirs.items() if paths[path] not in ours}
+    lone |= set(functional_rates) - {moded.rate for moded in theirs.values()}
+    others = {moded.rate for path, moded in ours.items() if path not in paths.values()}
     for side, rates in (("PyTorch", lone - others), ("the port", others - lone)):
         if shown := [f"{rate:g}" for rate in sorted(filter(None, rates))]:
             yield f"Only {side} has a dropout of {listed(shown)}."
-    modes = [{own.is_training for own in side.values() if own.rate != 0} for side in (theirs, ours)]
+    modes = [
+        {moded.is_training for moded in side.values() if moded.rate != 0} for side in (theirs, ours)
+    ]
     apart = [path for path, a, b in pairs if a.is_training != b.is_training and a.rate != 0]
     if all(modes) and modes[0].isdisjoint(modes[1]):
         words = ("training", "eval") if True in modes[0] else ("eval", "training")
@@ -68,7 +70,7 @@ def in_modules(
         yield f"Only one of the models has {listed(apart)} in eval mode."
 
 
-def _in_settings(title: str, theirs: Any, ours: Any) -> Iterator[str]:
+def _in_settings(title: str, theirs: Any, ours: nnx.Module | None) -> Iterator[str]:
     if isinstance(ours, nnx.BatchNorm) and hasattr(theirs, "momentum"):
         if theirs.momentum is None:
             yield f"{title} has momentum=None in PyTorch, a plain average that Flax lacks."
@@ -87,17 +89,19 @@ def _in_settings(title: str, theirs: Any, ours: Any) -> Iterator[str]:
         )
 
 
-def _in_torch(module: Any) -> _Moded | None:
+def _in_torch(module: torch.nn.Module) -> _Moded | None:
     if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
         return _Moded(None, module.training)
     if isinstance(module, torch.nn.modules.dropout._DropoutNd):
         return _Moded(module.p, module.training)
     if isinstance(module, torch.nn.RNNBase | torch.nn.MultiheadAttention):
-        return _Moded(module.dropout * (getattr(module, "num_layers", 2) > 1), module.training)
+        return _Moded(
+            module.dropout if getattr(module, "num_layers", 2) > 1 else 0.0, module.training
+        )
     return None
 
 
-def _in_flax(module: Any) -> _Moded | None:
+def _in_flax(module: nnx.Module) -> _Moded | None:
     if isinstance(module, nnx.BatchNorm):
         return _Moded(None, not module.use_running_average)
     if isinstance(module, nnx.Dropout):
@@ -105,5 +109,5 @@ def _in_flax(module: Any) -> _Moded | None:
     if isinstance(module, nnx.MultiHeadAttention):
         return _Moded(module.dropout_rate, not module.deterministic)
     if isinstance(module, Stack):
-        return _Moded(module.dropout * (module.num_layers > 1), module.training)
+        return _Moded(module.dropout if module.num_layers > 1 else 0.0, module.training)
     return None

@@ -1,27 +1,32 @@
 """Pairing each of PyTorch's weights with the port's, and saying how the two of a pair differ."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from fnrnn import _checks
+from fnrnn._base import checks
+from fnrnn._base.checks import is_float
 from fnrnn._checkpoint import wrappers
 from fnrnn._checkpoint.rules import SAME, Form
-from fnrnn._checkpoint.slots import Slot, Slots, attribute, owner
-from fnrnn._checks import is_float
+from fnrnn._checkpoint.slots import Slot, Slots
+from fnrnn._models.paths import attribute, joined, owner
 from fnrnn._nnx.base import Weighted
-from fnrnn._nnx.leaves import joined
 from fnrnn._parity.report import Row
 from fnrnn._parity.runs import Named, as_float64
+
+if TYPE_CHECKING:
+    import torch
 
 _TRANSPOSED = Form(np.transpose, np.transpose)
 
 
-class Theirs(NamedTuple):
+class TorchWeight(NamedTuple):
     """A parameter or buffer of PyTorch's. The names of a tied one share the `key`."""
 
     name: str
@@ -30,7 +35,7 @@ class Theirs(NamedTuple):
     trains: bool
 
 
-class Ours(NamedTuple):
+class PortWeight(NamedTuple):
     """An array of the port, in PyTorch's layout. One of a recurrent module has `gates`."""
 
     name: str
@@ -51,28 +56,32 @@ class Ours(NamedTuple):
 class Pairing:
     """PyTorch's weights by name, and for those that have one, the partner in the port."""
 
-    theirs: dict[str, Theirs]
-    partners: dict[str, Ours]
-    unpaired: list[Ours]
+    theirs: dict[str, TorchWeight]
+    partners: dict[str, PortWeight]
+    unpaired: list[PortWeight]
     rename: Callable[[str], str | None]
 
     @classmethod
-    def of(cls, module: Any, slots: Slots, rename: Callable[[str], str | None]) -> "Pairing":
+    def of(
+        cls, module: torch.nn.Module, slots: Slots, rename: Callable[[str], str | None]
+    ) -> Pairing:
         """Pair by name as `load_into` does, and what is left by its values and neighbours."""
         theirs = {weight.name: weight for weight in _torch_weights(module)}
         names = {key: name for key in theirs if (name := rename(key)) is not None}
-        partners: dict[str, Ours] = {}
+        partners: dict[str, PortWeight] = {}
         for key, name in names.items():
             options = (_ours(slots, name, slot) for slot in slots.find(key, name))
-            if found := [own for our in options if our and (own := _facing(our, theirs[key]))]:
+            if found := [
+                facing for our in options if our and (facing := _facing(our, theirs[key]))
+            ]:
                 partners[key] = found[0]
         ours = [our for item in slots.usual.items() if (our := _ours(slots, *item))]
 
-        def free() -> list[Ours]:
+        def free() -> list[PortWeight]:
             taken = {leaf.name for our in partners.values() for leaf in our.slot.leaves}
             return [our for our in ours if taken.isdisjoint(a.name for a in our.slot.leaves)]
 
-        def pair(fits: Callable[[Theirs, Ours], bool]) -> None:
+        def pair(fits: Callable[[TorchWeight, PortWeight], bool]) -> None:
             """Pair the weights that are left, where each fits one other and no more."""
             by_size, claims = defaultdict(list), defaultdict(list)
             for our in free():
@@ -100,7 +109,7 @@ class Pairing:
         owners = (owner(our.name) for name, our in self.partners.items() if owner(name) == path)
         return next(owners, wrappers.plain_name(path and (self.rename(path) or path)))
 
-    def copies(self, key: str) -> list[Ours]:
+    def copies(self, key: str) -> list[PortWeight]:
         """The port's separate arrays for one of PyTorch's, of which a right port has one."""
         ours = (our for name, our in self.partners.items() if self.theirs[name].key == key)
         return list({our.identity: our for our in ours}.values())
@@ -133,7 +142,7 @@ class Pairing:
         return same(theirs.sum(0), ours.sum(0)) and same(theirs[:, apart], ours[:, apart])
 
 
-def gradient_of(our: Ours, gradients: Named) -> np.ndarray:
+def gradient_of(our: PortWeight, gradients: Named) -> np.ndarray:
     """A weight's gradient in PyTorch's layout. Only a parameter has one."""
     leaves = our.slot.leaves
     return our.slot.join([gradients.get(a.name, np.zeros(a.value.shape)) for a in leaves])
@@ -156,7 +165,7 @@ def _distance(theirs: np.ndarray, ours: np.ndarray) -> tuple[float, float]:
     return float(errors.max(initial=0) / scale), limit
 
 
-def _facing(our: Ours, their: Theirs) -> Ours | None:
+def _facing(our: PortWeight, their: TorchWeight) -> PortWeight | None:
     """The port's weight in the layout that gives it PyTorch's shape, if there is one."""
     # A matrix in a layer that `load_into` does not know may have been transposed by hand.
     is_bare = our.slot.forms == (SAME,) and not our.gates and our.value.ndim == 2
@@ -165,18 +174,18 @@ def _facing(our: Ours, their: Theirs) -> Ours | None:
     return our if our.value.shape == their.value.shape else None
 
 
-def _torch_weights(module: Any) -> Iterator[Theirs]:
+def _torch_weights(module: torch.nn.Module) -> Iterator[TorchWeight]:
     keys: dict[int, str] = {}
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for name, tensor in (*parameters.items(), *module.named_buffers(remove_duplicate=False)):
         if tensor.is_floating_point():
-            key, value = keys.setdefault(id(tensor), name), np.asarray(_checks.array(name, tensor))
-            yield Theirs(name, key, value, name in parameters and tensor.requires_grad)
+            key, value = keys.setdefault(id(tensor), name), np.asarray(checks.array(name, tensor))
+            yield TorchWeight(name, key, value, name in parameters and tensor.requires_grad)
 
 
-def _ours(slots: Slots, name: str, slot: Slot) -> Ours | None:
+def _ours(slots: Slots, name: str, slot: Slot) -> PortWeight | None:
     if not slot.leaves or not all(is_float(leaf.stored) for leaf in slot.leaves):
         return None
     module = slots.modules.get(owner(name))
     gates = module._layout.cell.gates if isinstance(module, Weighted) else ()
-    return Ours(name, slot, slot.join([leaf.value for leaf in slot.leaves]), gates)
+    return PortWeight(name, slot, slot.join([leaf.value for leaf in slot.leaves]), gates)

@@ -56,7 +56,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     **COMPARISONS,
 }
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, Callable[..., Array]] = {
     **PRIMITIVES,
     "select": lambda condition, a, b: jnp.where(condition != 0, a, b),
     "rint": jnp.rint,

@@ -1,16 +1,16 @@
 """A graph in JAX, on arrays with any leading axes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fnrnn._base.types import PyTree
 from fnrnn._program.elementwise import OPERATIONS
 from fnrnn._program.graph import Node, View, order
 
 
-class Values:
+class Evaluator:
     """Computes each node when it is first asked for.
 
     Args:
@@ -21,14 +21,14 @@ class Values:
 
     def __init__(
         self,
-        leaves: Mapping[str, Sequence[Any]],
+        leaves: Mapping[str, Sequence[PyTree]],
         known: Mapping[Node, Array],
         products: Sequence[Callable[[Array], Array]] = (),
     ) -> None:
         self._leaves, self._products = leaves, products
         self._model = next(iter(leaves.values()))[0]
         # A constant is a scalar here, and a repeated element has a last axis of 1.
-        self._values: dict[Node, Any] = dict(known)
+        self._values: dict[Node, Array] = dict(known)
         self._views: dict[View, Array] = {}
 
     def __call__(self, view: View) -> Array:
@@ -41,7 +41,7 @@ class Values:
     def all(self, views: Sequence[View]) -> tuple[Array, ...]:
         return tuple(map(self, views))
 
-    def _compute(self, node: Node) -> Any:
+    def _compute(self, node: Node) -> Array:
         if node.op in OPERATIONS:
             return OPERATIONS[node.op](*map(self._thin, node.args))
         if node.op == "constant":

@@ -4,7 +4,7 @@ Booleans are 0 and 1. A node's `op` is one of these, or a name in `elementwise.O
 
 | `op` | `args` | `detail` |
 |---|---|---|
-| state, sequence, row | | Which state before the step, input of the step, or invariant |
+| state, sequence, invariant | | Which state before the step, input of the step, or invariant |
 | d_state, d_output, output, saved | | Which. Only the backward pass reads these |
 | constant | | The value of every element |
 | product, transposed | The operand | Which matrix |
@@ -83,7 +83,8 @@ class Graph:
         if neutral := _without_neutral(op, args):
             return neutral
         if op == "add" and (negated := [a for a in args if a.is_whole and a.node.op == "neg"]):
-            return self.apply("sub", args[args[0] == negated[0]], *negated[0].node.args)
+            other = args[1] if args[0] == negated[0] else args[0]
+            return self.apply("sub", other, *negated[0].node.args)
         if op == "mul" and (y := _in_tanh_slope(args[1])):
             return self.apply("d_tanh", args[0], y)
         return self._find(op, width, args, detail)

@@ -8,7 +8,7 @@ from jax.lax import PrecisionLike
 
 from fnrnn._program import reach, saving
 from fnrnn._program.graph import Graph, Node, View, order
-from fnrnn._program.reach import Operand
+from fnrnn._program.reach import ProgramInput
 
 Views = tuple[View, ...]
 
@@ -40,7 +40,7 @@ class Backward(NamedTuple):
         d_after: The new states' gradients, with those of the outputs that are these states.
         d_before: The old states' gradients.
         d_sequences: The inputs' gradients, but zeros for a matrix's `source`.
-        d_rows: This step's share in the invariants' gradients.
+        d_invariants: This step's share in the invariants' gradients.
         d_products: The gradient of each matrix's product.
         operands: What each matrix multiplied.
     """
@@ -48,7 +48,7 @@ class Backward(NamedTuple):
     d_after: Views
     d_before: Views
     d_sequences: Views
-    d_rows: Views
+    d_invariants: Views
     d_products: Views
     operands: Views
 
@@ -59,14 +59,14 @@ Derive = Callable[[Sequence[View | None], Sequence[View | None]], Sequence[Seque
 
 
 class Program:
-    """A step for one row. Sequences change from step to step, and rows do not.
+    """A step for one row. Sequences change from step to step, and invariants do not.
 
     Attributes:
         name: For jaxprs and messages.
-        sequences, rows: The width of each.
+        sequences, invariants: The width of each.
         after, outputs: The new states and the outputs.
         saved: What the forward pass keeps besides its outputs, side by side in one sequence.
-        homes: Where each new state is kept: in an "output" leaf, or in the "saved" one.
+        state_locations: Where each new state is kept: in an "output" leaf, or in the "saved" one.
         differentiable: `after` and `outputs` with their custom derivatives and `stop_gradient`s.
     """
 
@@ -80,7 +80,7 @@ class Program:
         derive: Derive,
     ) -> None:
         self.name, self.graph, self.matrices, self._derive = name, graph, tuple(matrices), derive
-        self.sequences, self.rows = map(tuple, widths)
+        self.sequences, self.invariants = map(tuple, widths)
         self.differentiable = results
         self.after, self.outputs = (self._bare(views) for views in results)
         self.backward = functools.cache(self._backward)
@@ -99,7 +99,7 @@ class Program:
             return self._saved
 
     @functools.cached_property
-    def nonlinear_rules(self) -> list[frozenset[Operand]]:
+    def nonlinear_rules(self) -> list[frozenset[ProgramInput]]:
         """For each custom derivative that is not linear, the arrays that its function reads."""
         after, outputs = self.differentiable
         return [
@@ -108,7 +108,7 @@ class Program:
             if node.op == "custom" and not node.detail.equation.is_linear
         ]
 
-    def _operands_of(self, by_gradients: bool) -> list[frozenset[Operand]]:
+    def _operands_of(self, by_gradients: bool) -> list[frozenset[ProgramInput]]:
         """For each final state and then each output, the arrays that it depends on."""
         after, outputs = self.differentiable
         # A masked step hands its state on.
@@ -129,7 +129,7 @@ class Program:
         return sum(view.width for view in self.saved)
 
     @property
-    def homes(self) -> Views:
+    def state_locations(self) -> Views:
         return tuple(self._kept[view] for view in self.after)
 
     def _backward(self, live: tuple[bool, ...], dead_states: tuple[int, ...] = ()) -> Backward:

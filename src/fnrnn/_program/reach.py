@@ -12,8 +12,8 @@ from fnrnn._program.graph import View, order
 
 
 @dataclass(frozen=True)
-class Operand:
-    """One of a program's arrays. Its `kind` is "state", "sequence", "row" or "product"."""
+class ProgramInput:
+    """One of a program's arrays. Its `kind` is "state", "sequence", "invariant" or "product"."""
 
     kind: str
     index: int
@@ -41,10 +41,10 @@ def reached(views: Iterable[View], after: Sequence[View], by_gradients: bool) ->
     return found
 
 
-def operands_among(views: Iterable[View]) -> frozenset[Operand]:
+def operands_among(views: Iterable[View]) -> frozenset[ProgramInput]:
     """The arrays that these views read directly."""
-    kinds = ("state", "sequence", "row", "product")
-    return frozenset(Operand(v.node.op, v.node.detail) for v in views if v.node.op in kinds)
+    kinds = ("state", "sequence", "invariant", "product")
+    return frozenset(ProgramInput(v.node.op, v.node.detail) for v in views if v.node.op in kinds)
 
 
 def _differentiated(view: View) -> Sequence[View]:

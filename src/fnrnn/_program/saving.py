@@ -51,8 +51,8 @@ def _tied(nodes: list[Node]) -> set[Node]:
     origins: dict[Node, set[Node]] = {}
     tied: set[Node] = set()
     for node in nodes:
-        own = [origins[arg.node] for arg in node.args]
-        origins[node] = set().union(*own) if node.op in _EXACT else {node}
+        of_args = [origins[arg.node] for arg in node.args]
+        origins[node] = set().union(*of_args) if node.op in _EXACT else {node}
         if node.op in COMPARISONS:
-            tied |= own[0] & own[1]
+            tied |= of_args[0] & of_args[1]
     return tied

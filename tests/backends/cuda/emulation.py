@@ -18,14 +18,15 @@ import jax
 import pytest
 
 from fnrnn import _backends
-from fnrnn._backends import cuda, scanning
+from fnrnn._backends import cuda, library
 from fnrnn._backends.cuda import compiler
-from fnrnn._backends.native import library
 
 HERE = Path(__file__).parent
 BUILDS = HERE.parents[2] / "build" / "emulation"
 # The tests of the sanitizers set this, in a process that has the sanitizer's library preloaded.
 SANITIZER = os.environ.get("FNRNN_TEST_SANITIZER")
+# A trace holds its kernel, so none may cross into or out of emulation. JAX keys its caches on this.
+_IS_EMULATED = jax.make_user_context(False)
 
 
 def build(source, *options):
@@ -80,14 +81,7 @@ def emulated():
     driver()
     target = replace(cuda.KERNEL.target, platform="cpu", obstacle=lambda: None)
     backend = _backends.on_kernels(cuda.KERNEL._replace(target=target), required=True)
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, _IS_EMULATED(True):
         patch.setitem(_backends.BACKENDS, "cuda", backend)
         patch.setattr(compiler, "code", code_for_host)
-        # A trace holds its kernel, so none may cross into or out of this block.
-        forget_traces()
         yield
-        forget_traces()
-
-
-def forget_traces():
-    jax.clear_caches(), scanning._traced.clear()

@@ -12,7 +12,7 @@ from flax import nnx
 
 import fnrnn
 from fnrnn._backends.cuda import compiler, rowwise
-from fnrnn._program import cells
+from fnrnn._tracing import cells
 from tests.backends.cuda import steps
 from tests.backends.cuda.steps import Scan
 from tests.oracle import MODES

@@ -10,7 +10,7 @@ import pytest
 import fnrnn
 from fnrnn._backends.cuda import compiler
 from tests.backends.cuda import emulation
-from tests.backends.test_transforms import make_params
+from tests.engine.test_transforms import make_params
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -61,7 +61,7 @@ def test_too_many_positions_are_refused_before_any_launch():
 
 
 def test_the_library_loads_without_cuda():
-    script = "from fnrnn._backends.native import library; library.load().exports.fnrnn_cuda\n"
+    script = "from fnrnn._backends import library; library.load().exports.fnrnn_cuda\n"
     script += "import sys; assert 'cuda.bindings' not in sys.modules\n"
     script += "assert 'libcuda' not in open('/proc/self/maps').read()"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -7,7 +7,7 @@ import pytest
 
 import fnrnn
 from tests import oracle
-from tests.backends.test_transforms import INPUT, LENGTHS, B, T, check, make_params, normal, score
+from tests.engine.test_transforms import INPUT, LENGTHS, B, T, check, make_params, normal, score
 from tests.oracle import Case, assert_close
 
 pytestmark = pytest.mark.usefixtures("cuda")

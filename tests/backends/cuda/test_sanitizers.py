@@ -15,7 +15,7 @@ SCRIPT = """
 import sys
 from fnrnn._backends.cuda import launch
 from tests.backends.cuda import emulation, exercise
-from tests.program import compiling
+from tests import compiling
 compiling.hurry()
 with emulation.emulated():
     for check in exercise.CHECKS:

@@ -44,7 +44,7 @@ def test_values_and_gradients(case):
 def test_one_step_has_every_operation():
     f, (params, init, xs, _), _, _ = steps.draw(Scan("every_operation"))
     call = prepare(partial(f, params), init, xs)
-    program = call.traced.route(call.config).program
+    program = call.route.program
     parts = (*program.differentiable, *program.backward((True,) * len(program.outputs)))
     assert {node.op for part in parts for node in order(part)} >= set(OPERATIONS)
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fnrnn._backends.native import ffi, library
+from fnrnn._backends import library
+from fnrnn._backends.native import ffi
 
 ROOT = Path(__file__).parents[3]
 TYPES = [

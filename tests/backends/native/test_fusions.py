@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 
 import fnrnn
-from fnrnn._backends.native import ffi, fusions, library, passes
+from fnrnn._backends.native import ffi, fusions, passes, setup
 from fnrnn._backends.native.code import NONE, Buffers
-from fnrnn._backends.problem import Inputs, Layer
+from fnrnn._engine.problem import Inputs, Layer
 from fnrnn._program.elementwise import OPERATIONS
 from fnrnn._program.graph import Graph
 from fnrnn._program.program import Program
-from tests.program.compiling import quickly
+from tests.compiling import quickly
 
 WIDTH = 19
 REDUCTIONS = {"sum": partial(jnp.sum, keepdims=True), "largest": partial(jnp.max, keepdims=True)}
@@ -119,7 +119,7 @@ def test_they_reach_every_fusion():
 
 def test_the_table_has_every_fused_instruction_of_the_kernel():
     plain = {*FUNCTIONS, "copy", "repeat"}
-    own = {name for name in library.opcodes() if not name.startswith(("gru_", "lstm_"))}
+    own = {name for name in setup.opcodes() if not name.startswith(("gru_", "lstm_"))}
     assert own - plain == set(fusions.FUSIONS.values())
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import fnrnn
-from fnrnn._backends.native import ffi, library
+from fnrnn._backends import library
+from fnrnn._backends.native import ffi
 
 
 def lowered():

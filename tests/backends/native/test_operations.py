@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 import fnrnn
-from fnrnn._backends.native import library
-from tests.program.compiling import quickly
+from fnrnn._backends import library
+from tests.compiling import quickly
 
 TINY, HUGE = np.finfo(np.float32).tiny, np.finfo(np.float32).max
 ULP = 2.0**-23

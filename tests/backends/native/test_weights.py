@@ -10,7 +10,7 @@ import pytest
 
 import fnrnn
 from tests.backends.native import weights
-from tests.backends.test_transforms import make_params, normal, score
+from tests.engine.test_transforms import make_params, normal, score
 from tests.oracle import Case, assert_close
 
 CASE = Case("lstm", 4, 3, num_layers=3, bidirectional=True, mask=True, resets=True)

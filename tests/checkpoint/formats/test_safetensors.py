@@ -28,7 +28,11 @@ def test_version_1_still_loads():
 
 def test_version_1_is_still_what_is_written(tmp_path):
     fnrnn.save(fnrnn.load(VERSION_1), tmp_path / "again.safetensors")
-    assert (tmp_path / "again.safetensors").read_bytes() == VERSION_1.read_bytes()
+    paths = (tmp_path / "again.safetensors", VERSION_1)
+    new, old = (safetensors.safe_open(path, "pt").metadata() for path in paths)
+    assert new == old
+    new, old = (dict(safetensors.deserialize(path.read_bytes())) for path in paths)
+    assert new == old
 
 
 def with_metadata(version="1", **changes):

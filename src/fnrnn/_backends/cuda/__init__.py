@@ -1,12 +1,18 @@
-"""The `cuda` back end: a kernel for NVIDIA's GPUs that takes a whole sequence in one launch."""
+"""The `cuda` back end: a kernel for NVIDIA's GPUs that takes a whole sequence in one launch.
+
+A layer's program goes in, and one launch for each pass comes out, between XLA's matrix products
+(`passes`). `units` rewrites the program for one hidden unit, and `rowwise` prints that as CUDA C++.
+`plan` divides the weights among a block's threads. `launch` joins the step with the sources in
+`csrc`, and `compiler` compiles them with NVRTC.
+"""
 
 import numpy as np
 
+from fnrnn._backends import library
 from fnrnn._backends.cuda import compiler, passes, plan, rowwise
 from fnrnn._backends.cuda.units import DeclinedError
-from fnrnn._backends.native import library
-from fnrnn._backends.operations import Kernel
-from fnrnn._backends.primitive import Target
+from fnrnn._engine.kernel import Kernel
+from fnrnn._engine.primitive import Target
 from fnrnn._program.program import Program
 
 
@@ -31,7 +37,9 @@ def _check_fit(program: Program) -> None:
             f"the kernel holds the weights of at most {plan.MOST_UNITS} units on the chip, "
             f"but hidden_size is {hidden}"
         )
-    live, *leaves = ((True,) * len(v) for v in (program.outputs, program.sequences, program.rows))
+    live, *leaves = (
+        (True,) * len(v) for v in (program.outputs, program.sequences, program.invariants)
+    )
     forward = rowwise.forward(program, saves=True, has_biases=True)
     backward = rowwise.backward(program, live, rowwise.Wanted(True, True, *leaves))
     needed = max(

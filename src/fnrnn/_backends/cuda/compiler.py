@@ -2,9 +2,12 @@
 
 from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
+
+from fnrnn._base.types import Device
 
 OLDEST = 80  # Compute capability 8.0 brought asynchronous copies.
 _REMEDY = (
@@ -20,7 +23,7 @@ class Binary(NamedTuple):
     log: str
 
 
-def devices() -> list[Any]:
+def devices() -> list[Device]:
     """This process's NVIDIA GPUs."""
     try:
         return jax.local_devices(backend="cuda")
@@ -88,7 +91,7 @@ def _capabilities() -> set[int]:
     return {round(10 * float(device.compute_capability)) for device in devices()}
 
 
-def _nvrtc() -> Any:
+def _nvrtc() -> ModuleType:
     return import_module("cuda.bindings.nvrtc")
 
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from fnrnn._backends.cuda import compiler, plan, rowwise
-from fnrnn._backends.problem import Layer
+from fnrnn._engine.problem import Layer
 
 _TYPES = {"float32": "float", "bfloat16": "Bfloat16", "float16": "Float16", "int32": "int"}
 # The arrays of either pass's `Step`. The source has a constant for the size of each.
@@ -26,29 +26,29 @@ class Pass(NamedTuple):
 
     name: str
     plan: plan.Plan
-    code: rowwise.Code
+    code: rowwise.StepSource
 
 
 def launch(
     layer: Layer,
     which: Pass,
-    front: tuple[int, ...],
+    leading_shape: tuple[int, ...],
     arguments: Mapping[str, Array | None],
     results: Mapping[str, jax.ShapeDtypeStruct | None],
     overwrites: Mapping[str, str],
 ) -> dict[str, Array]:
-    """Run a pass over sequences whose leading axes are `front`.
+    """Run a pass over sequences whose leading axes are `leading_shape`.
 
     The kernel sees each array under its name here, and None as a null pointer. The first argument
     is the initial state. `overwrites` gives the result that may take an argument's place.
     """
     given, wanted = ({k: v for k, v in d.items() if v is not None} for d in (arguments, results))
-    steps, inner = front[layer.time_axis], math.prod(front[layer.time_axis + 1 :])
-    sizes = {"steps": steps, "inner": inner, "rows": math.prod(front) // steps}
-    if math.prod(front) > plan.MOST_POSITIONS:
+    steps, inner = leading_shape[layer.time_axis], math.prod(leading_shape[layer.time_axis + 1 :])
+    sizes = {"steps": steps, "inner": inner, "rows": math.prod(leading_shape) // steps}
+    if math.prod(leading_shape) > plan.MOST_POSITIONS:
         raise ValueError(
             f'implementation="cuda" cannot run: the kernel takes at most {plan.MOST_POSITIONS:,} '
-            f"steps in all rows together, but the input has {math.prod(front):,}."
+            f"steps in all rows together, but the input has {math.prod(leading_shape):,}."
         )
     fields = [_pointer(name, array, "const ") for name, array in arguments.items()]
     fields += [_pointer(name, array, "") for name, array in results.items()]
@@ -112,7 +112,7 @@ def _source(which: Pass, constants: Mapping[str, int], fields: list[str]) -> str
     )
 
 
-def _pointer(name: str, array: Any, qualifier: str) -> str:
+def _pointer(name: str, array: Array | ShapeDtypeStruct | None, qualifier: str) -> str:
     if array is None:
         kind = "int" if name in ("lengths", "order") else "float"
         return f"static constexpr {qualifier}{kind}* {name} = nullptr;"

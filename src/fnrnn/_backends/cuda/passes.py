@@ -7,31 +7,36 @@ side, and within each direction several values, as whole blocks of units.
 import itertools
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from fnrnn._backends.cuda import plan, rowwise
 from fnrnn._backends.cuda.launch import Pass, launch
-from fnrnn._backends.masks import where
-from fnrnn._backends.problem import Inputs, Layer, Linear, Outputs, Saved
-from fnrnn._backends.xla.steps import valid_steps
+from fnrnn._base.types import PyTree
 from fnrnn._cells.cell import Arrays
+from fnrnn._engine.masking import where
+from fnrnn._engine.problem import Inputs, Layer, Linear, Outputs, Saved
 from fnrnn._program.program import Matrix
 
 # A large GPU's multiprocessors, the side of the tile of a product that each takes, and the fewest
 # steps that are worth writing a partial sum for.
 _PROCESSORS, _TILE, _LEAST_PART = 128, 128, 128
+_Entry = TypeVar("_Entry")
 
 
 def forward(layer: Layer, inputs: Inputs, save: bool) -> tuple[Outputs, Saved]:
     """The kernel's `xla.forward`."""
     inputs = inputs.promoted()
-    program, front, count = layer.program, inputs.front, len(layer.reverse)
-    linears, hidden = [linear for own in inputs.weights for linear in own], program.states[0]
+    program, leading_shape, count = layer.program, inputs.leading_shape, len(layer.reverse)
+    linears, hidden = (
+        [linear for matrices in inputs.weights for linear in matrices],
+        program.states[0],
+    )
     has_biases = any(linear.bias is not None for linear in linears)
     code = rowwise.forward(program, save, has_biases)
     which, arguments = _prepare("forward", layer, inputs, code)
@@ -40,17 +45,17 @@ def forward(layer: Layer, inputs: Inputs, save: bool) -> tuple[Outputs, Saved]:
         if op == "sequence":
             return _for_each_direction(layer, inputs.xs[index])
         matrix: Any = program.matrices[index]
-        weight = jnp.concatenate([own[index].weight for own in inputs.weights])
+        weight = jnp.concatenate([linears[index].weight for linears in inputs.weights])
         return _product(matrix, "...i,oi->...o", inputs.xs[matrix.source], weight)
 
-    arguments["inputs"] = _join(count, [read(*own) for own in code.reads])
+    arguments["inputs"] = _join(count, [read(op, index) for op, index in code.reads])
     arguments["biases"] = jnp.concatenate(list(map(_bias, linears))) if has_biases else None
     types = {
-        "y": _floats(*front, count * code.sizes["y"] * hidden),
+        "y": _floats(*leading_shape, count * code.sizes["y"] * hidden),
         "final": _floats(*arguments["initial"].shape),
-        **_by_direction([_floats(*front, code.sizes["saved"] * hidden)] * count),
+        **_by_direction([_floats(*leading_shape, code.sizes["saved"] * hidden)] * count),
     }
-    results = launch(layer, which, front, arguments, types, {})
+    results = launch(layer, which, leading_shape, arguments, types, {})
     ys = _cut(count, results.get("y"), [view.width for view in program.outputs])
     saved = tuple(results.get(f"saved_{d}") for d in range(count))
     return Outputs(tuple(lax.collapse(y, -2) for y in ys), _split_states(results["final"])), saved
@@ -60,10 +65,10 @@ def backward(
     layer: Layer, flags: Inputs, inputs: Inputs, ys: Arrays, saved: Saved, d_out: Outputs
 ) -> Inputs:
     """The kernel's `xla.backward`. The compiler drops the products of unused gradients."""
-    program, front, count = layer.program, inputs.front, len(layer.reverse)
-    wants_biases = any(linear.bias for own in flags.weights for linear in own)
-    wants_weights = any(linear.weight for own in flags.weights for linear in own)
-    leaves = (tuple(map(bool, own)) for own in (flags.xs, flags.rows))
+    program, leading_shape, count = layer.program, inputs.leading_shape, len(layer.reverse)
+    wants_biases = any(linear.bias for linears in flags.weights for linear in linears)
+    wants_weights = any(linear.weight for linears in flags.weights for linear in linears)
+    leaves = tuple(map(bool, flags.xs)), tuple(map(bool, flags.invariants))
     wanted = rowwise.Wanted(wants_weights, wants_biases, *leaves)
     code = rowwise.backward(program, d_out.live, wanted, layer.dead_states)
     which, arguments = _prepare("backward", layer, inputs, code)
@@ -82,16 +87,18 @@ def backward(
     types = {
         "d_initial": state,
         "d_reset": state if inputs.reset_states else None,
-        "gradients": _floats(*front, count, widths["gradients"], dtype=inputs.xs[0].dtype),
+        "gradients": _floats(*leading_shape, count, widths["gradients"], dtype=inputs.xs[0].dtype),
         "totals": _floats(*arguments["initial"].shape[:-2], widths["terms"]),
-        "d_inputs": _floats(*front, count * widths["d_inputs"]),
-        "multiplied": _floats(*front, count * widths["multiplied"]),
+        "d_inputs": _floats(*leading_shape, count * widths["d_inputs"]),
+        "multiplied": _floats(*leading_shape, count * widths["multiplied"]),
     }
     fits = widths["multiplied"] == widths.get("dy") != 0
-    results = launch(layer, which, front, arguments, types, {"dy": "multiplied"} if fits else {})
+    results = launch(
+        layer, which, leading_shape, arguments, types, {"dy": "multiplied"} if fits else {}
+    )
     return Inputs(
         _sequence_gradients(layer, inputs, wanted, code, results),
-        _row_gradients(layer, code, results.get("totals")),
+        _invariant_gradients(layer, code, results.get("totals")),
         _split_states(results["d_initial"]),
         _weight_gradients(layer, inputs, wanted, code, results),
         inputs.reset_states and _split_states(results["d_reset"]),
@@ -106,9 +113,9 @@ def _sequence_gradients(
     layer: Layer,
     inputs: Inputs,
     wanted: rowwise.Wanted,
-    code: rowwise.Code,
+    code: rowwise.StepSource,
     results: dict[str, Array],
-) -> Any:
+) -> Arrays:
     program, hidden = layer.program, layer.program.states[0]
     dxs = list(map(jnp.zeros_like, inputs.xs))
     plain = [index for index in rowwise.plain_sequences(program) if wanted.sequences[index]]
@@ -120,16 +127,18 @@ def _sequence_gradients(
     def spread(weight: Array, places: Sequence[int]) -> Array:
         gates = jnp.split(weight, len(places))
         blocks = [
-            [gate for gate, own in zip(gates, places, strict=True) if own == place]
+            [gate for gate, at in zip(gates, places, strict=True) if at == place]
             for place in range(code.sizes["gradients"])
         ]
         return jnp.concatenate(
-            [reduce(jnp.add, own or [jnp.zeros_like(gates[0])]) for own in blocks]
+            [reduce(jnp.add, terms or [jnp.zeros_like(gates[0])]) for terms in blocks]
         )
 
     for index, matrix in enumerate(program.matrices):
         if matrix.source is not None and wanted.sequences[matrix.source]:
-            weights = [spread(own[index].weight, code.gradients[index]) for own in inputs.weights]
+            weights = [
+                spread(linears[index].weight, code.gradients[index]) for linears in inputs.weights
+            ]
             parts = _product(matrix, "...do,doi->d...i", results["gradients"], jnp.stack(weights))
             # One sum over both directions, XLA would split on short sequences and not on long ones.
             dxs[matrix.source] = (
@@ -138,14 +147,14 @@ def _sequence_gradients(
     return tuple(dx.astype(x.dtype) for dx, x in zip(dxs, inputs.xs, strict=True))
 
 
-def _row_gradients(layer: Layer, code: rowwise.Code, totals: Any) -> Any:
+def _invariant_gradients(layer: Layer, code: rowwise.StepSource, totals: Any) -> PyTree:
     program = layer.program
 
     def gradient(width: int, places: Sequence[int]) -> Array:
         blocks = jnp.split(totals.sum(-2), code.sizes["terms"], axis=-1)
         return _to_width(jnp.concatenate([blocks[place] for place in places], axis=-1), width)
 
-    pairs = zip(program.rows, code.totals[len(program.matrices) :], strict=True)
+    pairs = zip(program.invariants, code.totals[len(program.matrices) :], strict=True)
     return tuple(gradient(width, places) if places else None for width, places in pairs)
 
 
@@ -153,9 +162,9 @@ def _weight_gradients(
     layer: Layer,
     inputs: Inputs,
     wanted: rowwise.Wanted,
-    code: rowwise.Code,
+    code: rowwise.StepSource,
     results: dict[str, Array],
-) -> Any:
+) -> tuple[tuple[Linear, ...], ...]:
     program, dtype, products = layer.program, inputs.xs[0].dtype, []
     for matrix in program.matrices if wanted.weights else ():
         gradients = lax.collapse(results["gradients"], 0, -2)
@@ -166,7 +175,7 @@ def _weight_gradients(
             gradients = lax.optimization_barrier(gradients)
             products.append(_product(matrix, "npdo,npdi->pdoi", gradients, h))
         else:
-            x = where(valid_steps(layer, inputs), inputs.xs[matrix.source])
+            x = where(inputs.valid(layer.time_axis), inputs.xs[matrix.source])
             x = x.reshape(*gradients.shape[:2], -1)
             products.append(_product(matrix, "npdo,npi->pdoi", gradients, x))
     totals: Any = lax.collapse(results["totals"], 0, -2) if wanted.biases else None
@@ -176,7 +185,7 @@ def _weight_gradients(
         blocks = parts.reshape(len(parts), -1, program.states[0], *parts.shape[2:])
         return lax.collapse(blocks[:, np.array(places)], 1, 3).sum(0).astype(dtype)
 
-    def gradient(direction: int, index: int, linear: Linear) -> Any:
+    def gradient(direction: int, index: int, linear: Linear) -> Linear:
         weight: Any = (
             pick(products[index][:, direction], code.gradients[index]) if products else None
         )
@@ -184,8 +193,8 @@ def _weight_gradients(
         return Linear(weight, pick(totals[:, direction], code.totals[index]) if has_bias else None)
 
     return tuple(
-        tuple(gradient(direction, *pair) for pair in enumerate(own))
-        for direction, own in enumerate(inputs.weights)
+        tuple(gradient(direction, *pair) for pair in enumerate(linears))
+        for direction, linears in enumerate(inputs.weights)
     )
 
 
@@ -201,15 +210,15 @@ def _parts(shape: tuple[int, ...], matrix: Matrix) -> int:
 
 
 def _prepare(
-    name: str, layer: Layer, inputs: Inputs, code: rowwise.Code
-) -> tuple[Pass, dict[str, Any]]:
+    name: str, layer: Layer, inputs: Inputs, code: rowwise.StepSource
+) -> tuple[Pass, dict[str, PyTree]]:
     """A pass, and the arguments that both have."""
     program, is_backward = layer.program, name == "backward"
     hidden, inner = program.states[0], rowwise.recurrent(program)
     product = plan.choose(hidden, code.sizes, is_backward, inputs.reset_states is not None)
     weights, lengths, order = None, inputs.lengths, None
     if inner is not None and product.pieces:
-        matrices = [own[inner].weight for own in inputs.weights]
+        matrices = [linears[inner].weight for linears in inputs.weights]
         weights = product.arrange(jnp.stack([w.T if is_backward else w for w in matrices]))
     if inputs.mask is not None:
         mask = jnp.moveaxis(inputs.mask, layer.time_axis, -1)
@@ -221,7 +230,7 @@ def _prepare(
         "order": order,
         # The narrowest copy that the kernel can start is of four bytes.
         "restarts": inputs.restarts and jnp.stack(inputs.restarts, -1).astype(jnp.float32),
-        "invariants": _join(1, [_to_blocks(row, hidden) for row in inputs.rows]),
+        "invariants": _join(1, [_to_blocks(row, hidden) for row in inputs.invariants]),
         "weights": weights,
     }
 
@@ -263,7 +272,7 @@ def _cut(count: int, joined: Array | None, widths: Sequence[int]) -> list[Array]
     return jnp.split(joined.reshape(*joined.shape[:-1], count, -1), cuts, axis=-1)
 
 
-def _by_direction(saved: Sequence[Any]) -> dict[str, Any]:
+def _by_direction(saved: Sequence[_Entry]) -> dict[str, _Entry | None]:
     return {"saved_0": saved[0], "saved_1": saved[1] if len(saved) > 1 else None}
 
 
@@ -281,6 +290,6 @@ def _product(matrix: Matrix, subscripts: str, left: Array, right: Array) -> Arra
     )
 
 
-def _floats(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct | None:
+def _floats(*shape: int, dtype: DTypeLike = jnp.float32) -> jax.ShapeDtypeStruct | None:
     """The type of a result, or None for one with no features."""
     return jax.ShapeDtypeStruct(shape, dtype) if shape[-1] else None

@@ -108,7 +108,7 @@ def choose(hidden: int, sizes: Mapping[str, int], backward: bool, has_reset_stat
     # takes four, to give each scheduler a warp.
     team_units = lanes // (2 if hidden > _WARP else 4)
     # Going backward, a thread holds each state's gradient too.
-    states = total("before") * (1 + backward) * (1 + has_reset_state)
+    states = total("before") * (2 if backward else 1) * (2 if has_reset_state else 1)
     held = states + total("constants_read", "terms", "gradients") + team_units * outputs
     fetched = total("inputs", "saved", "dy") if backward else total("inputs")
     return Plan(hidden, inputs, outputs, lanes, team_units, _WORKING_REGISTERS + held, fetched)

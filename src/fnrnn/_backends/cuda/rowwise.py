@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fnrnn._backends.cuda.units import DeclinedError, Units
+from fnrnn._backends.cuda.units import DeclinedError, UnitTranslator
 from fnrnn._program.graph import Node, View, order
 from fnrnn._program.program import Program, Views
 
@@ -35,7 +35,7 @@ _EXPRESSIONS = {
 }
 
 
-class Code(NamedTuple):
+class StepSource(NamedTuple):
     """One pass's step.
 
     Attributes:
@@ -59,7 +59,7 @@ class Wanted(NamedTuple):
     weights: bool
     biases: bool
     sequences: tuple[bool, ...]
-    rows: tuple[bool, ...]
+    invariants: tuple[bool, ...]
 
 
 def recurrent(program: Program) -> int | None:
@@ -83,7 +83,7 @@ def plain_sequences(program: Program) -> list[int]:
 
 
 @lru_cache(maxsize=256)
-def forward(program: Program, saves: bool, has_biases: bool) -> Code:
+def forward(program: Program, saves: bool, has_biases: bool) -> StepSource:
     """The step. Its `inputs` are the input's products, and then the plain sequences."""
     units, inner, reads = _units(program, False), recurrent(program), []
     for index, matrix in enumerate(program.matrices):
@@ -104,13 +104,15 @@ def forward(program: Program, saves: bool, has_biases: bool) -> Code:
         "saved": units.blocks(program.saved if saves else ()),
     }
     operand = units.blocks(_operand("product", inner, (*program.after, *program.outputs)))
-    return Code(_take(results, operand, {"inputs": 0}), _sizes(units, results, operand), reads)
+    return StepSource(
+        _take(results, operand, {"inputs": 0}), _sizes(units, results, operand), reads
+    )
 
 
 @lru_cache(maxsize=256)
 def backward(
     program: Program, live: tuple[bool, ...], wanted: Wanted, dead_states: tuple[int, ...] = ()
-) -> Code:
+) -> StepSource:
     """The backward step. Its `inputs` are the outputs and the plain sequences that it needs."""
     units, inner = _units(program, True), recurrent(program)
     step = program.backward(live, dead_states)
@@ -118,20 +120,23 @@ def backward(
         [view] if wanted.weights or (m.source is not None and wanted.sequences[m.source]) else []
         for m, view in zip(program.matrices, step.d_products, strict=True)
     ]
-    sums = [[view] * wanted.biases for view in step.d_products]
-    sums += [[view] * wants for view, wants in zip(step.d_rows, wanted.rows, strict=True)]
+    sums = [[view] if wanted.biases else [] for view in step.d_products]
+    sums += [
+        [view] if wants else []
+        for view, wants in zip(step.d_invariants, wanted.invariants, strict=True)
+    ]
     sequences = [step.d_sequences[i] for i in plain_sequences(program) if wanted.sequences[i]]
     multiplied = [step.operands[inner]] if wanted.weights and inner is not None else []
     roots = [*step.d_after, *step.d_before, *sequences, *multiplied]
     roots += [view for views in (*products, *sums) for view in views]
 
-    nodes, reads = order((*roots, *program.homes)), []
+    nodes, reads = order((*roots, *program.state_locations)), []
     for node in (node for node in nodes if node.op in ("output", "sequence")):
         units.give(node.op, node.detail, units.take("inputs", node.width))
         reads.append((node.op, node.detail))
     units.give("saved", 0, units.take("saved", program.saved_width))
     for index, view in enumerate(program.outputs):
-        units.give("d_output", index, units.take("dy", view.width * live[index]))
+        units.give("d_output", index, units.take("dy", view.width if live[index] else 0))
     for index, width in enumerate(program.states):
         units.give("d_state", index, units.take("d_after", width))
     transposed = _operand("transposed", inner, roots)
@@ -151,32 +156,32 @@ def backward(
     sizes = _sizes(units, results, operand)
     inputs = sizes.get("inputs", 0)
     starts = {"inputs": 0, "saved": inputs, "dy": inputs + sizes["saved"]}
-    recall = _statements(order(homes := units.blocks(program.homes)), starts)
+    recall = _statements(order(homes := units.blocks(program.state_locations)), starts)
     recall += _assignments({"before": homes})
     text = _method("__device__ inline void Step::recall(const float* slot)", recall)
-    return Code(text + _take(results, operand, starts), sizes, reads, gradients, totals)
+    return StepSource(text + _take(results, operand, starts), sizes, reads, gradients, totals)
 
 
-def _units(program: Program, is_backward: bool) -> Units:
+def _units(program: Program, is_backward: bool) -> UnitTranslator:
     """A translator that knows the states and the invariants."""
     hidden, *others = sorted(set(program.states))
     if others:
         raise DeclinedError(
             f"the kernel's states have one width, but these have {hidden} and {others[-1]}"
         )
-    units = Units(hidden, is_backward)
+    units = UnitTranslator(hidden, is_backward)
     for index, width in enumerate(program.states):
         units.give("state", index, units.take("before", width))
-    for index, width in enumerate(program.rows):
-        units.give("row", index, units.take("invariants", width))
+    for index, width in enumerate(program.invariants):
+        units.give("invariant", index, units.take("invariants", width))
     return units
 
 
-def _sizes(units: Units, results: Mapping[str, Views], operand: Views) -> dict[str, int]:
+def _sizes(units: UnitTranslator, results: Mapping[str, Views], operand: Views) -> dict[str, int]:
     arrays = {**results, "operand": operand}
-    nodes = order(one for own in arrays.values() for one in own)
+    nodes = order(one for floats in arrays.values() for one in floats)
     read = {"constants_read": sum(node.op in ("invariants", "biases") for node in nodes)}
-    return units.sizes | read | {name: len(own) for name, own in arrays.items()}
+    return units.sizes | read | {name: len(floats) for name, floats in arrays.items()}
 
 
 def _operand(op: str, matrix: int | None, views: Sequence[View]) -> Views:
@@ -193,7 +198,7 @@ def _distinct(groups: Sequence[Views]) -> tuple[Views, list[list[int]]]:
 def _take(results: Mapping[str, Views], operand: Views, starts: Mapping[str, int]) -> str:
     """`Step::take`, with no more before the product than its operand needs."""
     early = order(operand)
-    late = order((one for own in results.values() for one in own), lambda v: v.node in early)
+    late = order((one for floats in results.values() for one in floats), lambda v: v.node in early)
     lines = ["Units<kOperand> operand;", *_statements(early, starts)]
     lines += _assignments({"operand": operand})
     lines += ["[[maybe_unused]] const auto product = multiply(operand);"]

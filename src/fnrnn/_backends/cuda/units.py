@@ -8,17 +8,17 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fnrnn._program import rowwise
 from fnrnn._program.elementwise import OPERATIONS, PRIMITIVES
 from fnrnn._program.graph import Graph, Node, View, order
 from fnrnn._program.program import Views
+from fnrnn._tracing import rowwise
 
 
 class DeclinedError(Exception):
     """Why the kernel cannot take a program."""
 
 
-class Units:
+class UnitTranslator:
     """Translates a program's views, once `give` has been told of its leaves and its products.
 
     Attributes:
@@ -98,7 +98,9 @@ class Units:
             if not self._is_linear(node):
                 raise self._declined("has a gradient that is not a sum over them")
             self._shares.add(node)
-        return tuple(self._apply(op, own) for own in zip(*map(self._floats, args), strict=True))
+        return tuple(
+            self._apply(op, operands) for operands in zip(*map(self._floats, args), strict=True)
+        )
 
     def _apply(self, op: str, floats: Views) -> View:
         if op in PRIMITIVES or op in ("select", "rint"):

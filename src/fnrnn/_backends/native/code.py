@@ -60,7 +60,8 @@ class Operand(NamedTuple):
     offset: int = 0
 
     def plus(self, count: int) -> "Operand":
-        return Operand(self.table, self.offset + count * (self.table.gates > 0))
+        """The operand `count` elements on. A number is the same everywhere."""
+        return Operand(self.table, self.offset + count) if self.table.gates else self
 
 
 NOWHERE = Operand(Table(Kind.CONSTANT, 0))
@@ -144,9 +145,10 @@ def encode(
     products, stages, instructions, operands = list(code.hoisted), [], [], []
     for stage in code.stages:
         products += stage.products
-        for own in stage.instructions:
-            instructions.append([opcodes.index(own.op), own.width, own.group, len(operands)])
-            operands += [words([operand]) for operand in own.operands]
+        for instruction in stage.instructions:
+            opcode = opcodes.index(instruction.op)
+            instructions.append([opcode, instruction.width, instruction.group, len(operands)])
+            operands += [words([operand]) for operand in instruction.operands]
         stages.append([len(products), len(instructions), stage.units])
     products = list(map(words, products))
     lists = (
@@ -157,5 +159,7 @@ def encode(
         instructions,
         operands,
     )
-    header = words([reverse, restarts, len(code.hoisted)])
-    return header + [word for own in lists for word in (len(own), *(w for r in own for w in r))]
+    encoded = words([reverse, restarts, len(code.hoisted)])
+    for records in lists:
+        encoded += [len(records), *(word for record in records for word in record)]
+    return encoded

@@ -8,13 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
+from jax.tree_util import KeyPath
 
-from fnrnn._backends.native import library, passes
+from fnrnn._backends.native import passes, setup
 from fnrnn._backends.native.code import Buffers, Code, encode
-from fnrnn._backends.problem import Inputs, Layer, Linear, Outputs, Saved
+from fnrnn._base.checks import is_float
+from fnrnn._base.types import PyTree
 from fnrnn._cells.cell import Arrays
-from fnrnn._checks import is_float
+from fnrnn._engine.problem import Inputs, Layer, Linear, Outputs, Saved
 from fnrnn._program.graph import order
 from fnrnn._program.program import Program
 
@@ -28,16 +30,18 @@ def forward(layer: Layer, inputs: Inputs, save: bool) -> tuple[Outputs, Saved]:
     """The kernel's `xla.forward`."""
     program, count = layer.program, len(layer.reverse)
 
-    def sequence(width: int) -> Any:
-        return jax.ShapeDtypeStruct((*inputs.front, width), jnp.float32) if width else None
+    def sequence(width: int) -> ShapeDtypeStruct | None:
+        return jax.ShapeDtypeStruct((*inputs.leading_shape, width), jnp.float32) if width else None
 
     types = {
         "output": tuple(sequence(count * y.width) for y in program.outputs),
         "last": inputs.states,
-        "saved": ((sequence(save and program.saved_width),),) * count,
+        "saved": ((sequence(program.saved_width if save else 0),),) * count,
     }
     results = _call(layer, inputs, {}, types, lambda d, _: passes.forward(layer, d, save))
-    return Outputs(results["output"], results["last"]), tuple(own for (own,) in results["saved"])
+    return Outputs(results["output"], results["last"]), tuple(
+        saved for (saved,) in results["saved"]
+    )
 
 
 def backward(
@@ -45,10 +49,10 @@ def backward(
 ) -> Inputs:
     """The kernel's `xla.backward`. It computes only the gradients that `wanted` holds."""
     count = len(layer.reverse)
-    like: Any = jax.tree.map(lambda flag, array: array if flag else None, wanted, inputs)
+    like: Inputs = jax.tree.map(lambda flag, array: array if flag else None, wanted, inputs)
     arguments = {"output": ys, "d_output": d_out.ys, "d_final": d_out.states}
     # The directions may run at once, so each has its own gradients of what they share.
-    types = {"d_sequence": (like.xs,) * count, "d_row": (like.rows,) * count}
+    types = {"d_sequence": (like.xs,) * count, "d_invariant": (like.invariants,) * count}
     types |= {"last": inputs.states, "d_reset": _or_absent(like.reset_states, inputs.states)}
     types |= {f"d_{name}": arrays for name, arrays in _weights(layer, like).items()}
 
@@ -56,22 +60,22 @@ def backward(
         return passes.backward(layer, direction, d_out.live, buffers)
 
     results = _call(layer, inputs, arguments | {"saved": tuple(zip(saved))}, types, code)
-    dxs, d_rows = (
-        jax.tree.map(lambda *own: reduce(jnp.add, own), *results[name])
-        for name in ("d_sequence", "d_row")
+    dxs, d_invariants = (
+        jax.tree.map(lambda *terms: reduce(jnp.add, terms), *results[name])
+        for name in ("d_sequence", "d_invariant")
     )
     pairs = zip(results["d_weight"], results["d_bias"], strict=True)
     d_weights = tuple(tuple(map(Linear, _as_stored(layer, dw), db)) for dw, db in pairs)
     dxs, d_weights = jax.tree.map(lambda d: d.astype(inputs.xs[0].dtype), (dxs, d_weights))
     return Inputs(
-        dxs, d_rows, results["last"], d_weights, inputs.reset_states and results["d_reset"]
+        dxs, d_invariants, results["last"], d_weights, inputs.reset_states and results["d_reset"]
     )
 
 
 def gelu(tanh: bool, x: Array, dy: Array | None = None) -> Array:
     """GELU of `x`, or with `dy` its gradient."""
     dtype = jnp.bfloat16 if x.dtype == jnp.bfloat16 else jnp.float32
-    info = library.kernel_info()
+    info = setup.kernel_info()
     arguments = {"x": x.astype(dtype)} | ({} if dy is None else {"dy": dy.astype(dtype)})
     results = invoke(
         "fnrnn_gelu",
@@ -85,7 +89,10 @@ def gelu(tanh: bool, x: Array, dy: Array | None = None) -> Array:
 
 
 def invoke(
-    handler: str, arguments: Mapping[str, Array], types: Mapping[str, Any], **attributes: Any
+    handler: str,
+    arguments: Mapping[str, Array],
+    types: Mapping[str, ShapeDtypeStruct],
+    **attributes: Any,
 ) -> dict[str, Array]:
     """Call one of the kernel's handlers."""
     call = jax.ffi.ffi_call(handler, list(types.values()), vmap_method="expand_dims")
@@ -96,42 +103,42 @@ def invoke(
 def _call(
     layer: Layer,
     inputs: Inputs,
-    others: Mapping[str, Any],
-    like: Mapping[str, Any],
+    others: Mapping[str, PyTree],
+    like: Mapping[str, PyTree],
     code: Callable[[int, Buffers], Code],
-) -> dict[str, Any]:
+) -> dict[str, PyTree]:
     """Run a pass, whose results are shaped `like` these pytrees."""
-    info, front, axis = library.kernel_info(), inputs.front, layer.time_axis
+    info, leading_shape, axis = setup.kernel_info(), inputs.leading_shape, layer.time_axis
     assert info.instruction_set is not None
-    own = {"sequence": inputs.xs, "row": inputs.rows, "state": inputs.states}
-    own |= {"reset": _or_absent(inputs.reset_states, inputs.states)}
-    own |= {"restarts": _or_absent(inputs.restarts, layer.reverse)}
-    own |= {"lengths": inputs.lengths, "mask": inputs.mask}
+    of_inputs = {"sequence": inputs.xs, "invariant": inputs.invariants, "state": inputs.states}
+    of_inputs |= {"reset": _or_absent(inputs.reset_states, inputs.states)}
+    of_inputs |= {"restarts": _or_absent(inputs.restarts, layer.reverse)}
+    of_inputs |= {"lengths": inputs.lengths, "mask": inputs.mask}
     stored = _weights(layer, inputs)
     dtype = next((weight.dtype for weight in jax.tree.leaves(stored["weight"])), jnp.float32)
     arguments = _named(stored | {"bias": jax.tree.map(_widen, stored["bias"])})
-    shared = layer.shares_weights * len(arguments)
-    arguments |= _named(jax.tree.map(_widen, {**own, **others}))
-    steps = layer.repeats * layer.members * len(layer.reverse) * math.prod(front)
+    shared = len(arguments) if layer.shares_weights else 0
+    arguments |= _named(jax.tree.map(_widen, {**of_inputs, **others}))
+    steps = layer.repeats * layer.members * len(layer.reverse) * math.prod(leading_shape)
     arguments |= _ballast(inputs.xs[0], steps * _cost(layer.program))
     types = {name: jax.ShapeDtypeStruct(a.shape, jnp.float32) for name, a in _named(like).items()}
-    slots = jax.tree.leaves_with_path([stored | own | dict(others), dict(like)], _is_none)
+    slots = jax.tree.leaves_with_path([stored | of_inputs | dict(others), dict(like)], _is_none)
     absent = frozenset(_name(path[1:]) for path, array in slots if array is None)
     buffers = Buffers((*arguments, *types), absent)
-    words = [
+    words = [  # The `Shape` of problem.h
         layer.members,
-        math.prod(front[:axis]),
-        front[axis],
-        math.prod(front[axis + 1 :]),
+        math.prod(leading_shape[:axis]),
+        leading_shape[axis],
+        math.prod(leading_shape[axis + 1 :]),
         shared,
     ]
     words += [len(layer.reverse), info.threads, "d_final" in others, _WEIGHT_TYPES.index(dtype)]
     words += [buffers.number("lengths"), buffers.number("mask")]
     for d, reverse in enumerate(layer.reverse):
-        words += encode(code(d, buffers), reverse, f"restarts_{d}", buffers, library.opcodes())
+        words += encode(code(d, buffers), reverse, f"restarts_{d}", buffers, setup.opcodes())
     program = np.array(words, np.int64)
     scratch = jax.ShapeDtypeStruct(
-        (library.scratch_floats(info.instruction_set, program),), jnp.float32
+        (setup.scratch_floats(info.instruction_set, program),), jnp.float32
     )
     results = invoke(
         "fnrnn_layer",
@@ -151,12 +158,12 @@ def _cost(program: Program) -> int:
     return products + _ACTIVATION_COST * sum(widths)
 
 
-def _or_absent(arrays: Any, like: Any) -> Any:
+def _or_absent(arrays: PyTree, like: PyTree) -> PyTree:
     """`arrays`, or None for each of them, which has a name all the same."""
     return jax.tree.map(lambda _: None, like) if arrays is None else arrays
 
 
-def _is_none(array: Any) -> bool:
+def _is_none(array: object) -> bool:
     return array is None
 
 
@@ -172,24 +179,24 @@ def _ballast(x: Array, cost: int) -> dict[str, Array]:
     return {"ballast": jnp.maximum(seed, jnp.arange(1024, dtype=jnp.float32)).sum()}
 
 
-def _weights(layer: Layer, inputs: Inputs) -> dict[str, Any]:
+def _weights(layer: Layer, inputs: Inputs) -> dict[str, PyTree]:
     return {
-        "weight": tuple(_as_stored(layer, [w for w, _ in own]) for own in inputs.weights),
-        "bias": tuple(tuple(bias for _, bias in own) for own in inputs.weights),
+        "weight": tuple(_as_stored(layer, [w for w, _ in linears]) for linears in inputs.weights),
+        "bias": tuple(tuple(bias for _, bias in linears) for linears in inputs.weights),
     }
 
 
-def _as_stored(layer: Layer, weights: Sequence[Any]) -> tuple[Any, ...]:
+def _as_stored(layer: Layer, weights: Sequence[PyTree]) -> tuple[PyTree, ...]:
     """Transposing a user's (inputs, outputs) weight back lets XLA cancel both transposes."""
     pairs = zip(layer.program.matrices, weights, strict=True)
     return tuple(w.T if matrix.is_transposed and w is not None else w for matrix, w in pairs)
 
 
-def _named(trees: Mapping[str, Any]) -> dict[str, Any]:
+def _named(trees: Mapping[str, PyTree]) -> dict[str, Array]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(dict(trees))}
 
 
-def _name(path: Any) -> str:
+def _name(path: KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="_")
 
 

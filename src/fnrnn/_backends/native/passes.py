@@ -21,63 +21,63 @@ from fnrnn._backends.native.code import (
 )
 from fnrnn._backends.native.selection import Selection
 from fnrnn._backends.native.shortcuts import Shortcut
-from fnrnn._backends.problem import Layer
+from fnrnn._engine.problem import Layer
 from fnrnn._program.graph import Node, View, order
 from fnrnn._program.program import Views
 
 
 @functools.lru_cache(maxsize=256)
 def forward(layer: Layer, direction: int, save: bool) -> Code:
-    program, own = layer.program, _Pass(layer, direction, is_backward=False)
+    program, builder = layer.program, _Pass(layer, direction, is_backward=False)
     groups = (program.after, program.outputs, program.saved if save else ())
-    after, outputs, saved = own.shortened(shortcuts.forward(layer, save), *groups)
-    sinks = [(y, Operand(own.table("output", index))) for index, y in enumerate(outputs)]
+    after, outputs, saved = builder.shortened(shortcuts.forward(layer, save), *groups)
+    sinks = [(y, Operand(builder.table("output", index))) for index, y in enumerate(outputs)]
     places, start = dict(sinks), 0
     for view in saved:
-        places.setdefault(view, Operand(own.table("saved", 0), start))
+        places.setdefault(view, Operand(builder.table("saved", 0), start))
         start += view.width
-    sinks += [(program.graph.concat(saved), Operand(own.table("saved", 0)))] if saved else []
+    sinks += [(program.graph.concat(saved), Operand(builder.table("saved", 0)))] if saved else []
     homes = [places.get(view, NOWHERE) for view in after]
     for index, view in enumerate(after):
         if view not in places:
-            sinks.append((view, Operand(own.table("passed", index))))
-    selection = own.select([view for view, _ in sinks])
+            sinks.append((view, Operand(builder.table("passed", index))))
+    selection = builder.select([view for view, _ in sinks])
     hoisted = []
     for node in order(view for view, _ in sinks):
         if node.op == "product" and program.matrices[node.detail].source is not None:
             result = selection.hoist(node, program.matrices[node.detail].heads)
-            hoisted += own.products(node.detail, selection.place(node.args[0]), result, NOWHERE)
+            hoisted += builder.products(node.detail, selection.place(node.args[0]), result, NOWHERE)
 
     def multiply(node: Node, x: Operand, y: Operand) -> list[Product]:
-        return own.products(node.detail, x, y, NOWHERE)
+        return builder.products(node.detail, x, y, NOWHERE)
 
-    return Code(own.states(homes), hoisted, own.stages(selection, sinks, multiply))
+    return Code(builder.states(homes), hoisted, builder.stages(selection, sinks, multiply))
 
 
 @functools.lru_cache(maxsize=256)
 def backward(layer: Layer, direction: int, live: tuple[bool, ...], buffers: Buffers) -> Code:
     """It computes only the gradients that have a buffer."""
     program, graph = layer.program, layer.program.graph
-    own = _Pass(layer, direction, is_backward=True)
+    builder = _Pass(layer, direction, is_backward=True)
     shortcut, groups = (
         shortcuts.backward(layer, live),
         program.backward(live, layer.dead_states)[1:],
     )
-    d_before, d_sequences, d_rows, d_products, operands = own.shortened(shortcut, *groups)
+    d_before, d_sequences, d_invariants, d_products, operands = builder.shortened(shortcut, *groups)
     sources = {matrix.source for matrix in program.matrices}
 
     def is_wanted(name: str, index: int | None) -> bool:
         return index is not None and buffers.has(f"{name}_{direction}_{index}")
 
-    sinks = [(view, Operand(own.table("passed", index))) for index, view in enumerate(d_before)]
+    sinks = [(view, Operand(builder.table("passed", index))) for index, view in enumerate(d_before)]
     for index, view in enumerate(d_sequences):
         if is_wanted("d_sequence", index) and index not in sources:
-            sinks.append((view, Operand(own.table("d_sequence", index))))
-    for index, view in enumerate(d_rows):
-        total, start = graph.leaf("d_row", index, view.width), 0
-        for part in view.parts if is_wanted("d_row", index) else ():
+            sinks.append((view, Operand(builder.table("d_sequence", index))))
+    for index, view in enumerate(d_invariants):
+        total, start = graph.leaf("d_invariant", index, view.width), 0
+        for part in view.parts if is_wanted("d_invariant", index) else ():
             added = graph.apply("add", part, graph.part(total, start, part.width))
-            sinks.append((added, Operand(own.table("d_row", index), start)))
+            sinks.append((added, Operand(builder.table("d_invariant", index), start)))
             start += part.width
     in_blocks = [
         index
@@ -89,7 +89,7 @@ def backward(layer: Layer, direction: int, live: tuple[bool, ...], buffers: Buff
     roots = [*(view for view, _ in sinks), *(d_products[index] for index in in_blocks)]
     in_steps = [node.detail for node in order(roots) if node.op == "transposed"]
     multiplied = {index: operands[index] for index in in_blocks if is_wanted("d_weight", index)}
-    selection = own.select([*roots, *multiplied.values()])
+    selection = builder.select([*roots, *multiplied.values()])
     ys = {index: selection.keep(d_products[index]) for index in (*in_steps, *in_blocks)}
     xs = {
         index: selection.keep(x) if x.node.args or x.node.op == "constant" else selection.place(x)
@@ -97,20 +97,22 @@ def backward(layer: Layer, direction: int, live: tuple[bool, ...], buffers: Buff
     }
 
     def products(index: int, dx: Operand) -> list[Product]:
-        return own.products(index, xs.get(index, NOWHERE), ys[index], dx)
+        return builder.products(index, xs.get(index, NOWHERE), ys[index], dx)
 
     hoisted = []
     for index in (index for index in in_blocks if index not in in_steps):
         source = program.matrices[index].source
         has_dx = source is not None and is_wanted("d_sequence", source)
-        hoisted += products(index, Operand(own.table("d_sequence", source)) if has_dx else NOWHERE)
-    stages = own.stages(selection, sinks, lambda node, _, dx: products(node.detail, dx))
-    homes = list(map(selection.place, program.homes))
+        hoisted += products(
+            index, Operand(builder.table("d_sequence", source)) if has_dx else NOWHERE
+        )
+    stages = builder.stages(selection, sinks, lambda node, _, dx: products(node.detail, dx))
+    homes = list(map(selection.place, program.state_locations))
     read = [place for stage in stages for step in stage.instructions for place, _ in step.reads]
     written = {place.table for _, place in sinks}
     for table, _ in (*homes, *read, *xs.values()):
         table.is_fetched = table.kind is Kind.SEQUENCE and table not in written
-    return Code(own.states(homes), hoisted, stages)
+    return Code(builder.states(homes), hoisted, stages)
 
 
 class _Pass:
@@ -120,7 +122,9 @@ class _Pass:
         self.table = functools.cache(self._table)
 
     def shortened(self, shortcut: Shortcut | None, *groups: Views) -> list[Sequence[View]]:
-        return [shortcut.apply(self.program.graph, own) if shortcut else own for own in groups]
+        return [
+            shortcut.apply(self.program.graph, views) if shortcut else views for views in groups
+        ]
 
     def select(self, roots: Sequence[View]) -> Selection:
         return Selection(roots, lambda node: self.table(node.op, node.detail))
@@ -132,16 +136,18 @@ class _Pass:
         multiply: Callable[[Node, Operand, Operand], list[Product]],
     ) -> list[Stage]:
         def instruction(node: Node, operand: Operand, result: Operand, adds: bool) -> Instruction:
-            products = [own._replace(adds=adds) for own in multiply(node, operand, result)]
+            products = [head._replace(adds=adds) for head in multiply(node, operand, result)]
             writes = [(result, node.width)]
             reads = [(products[0].y if self.is_backward else operand, node.args[0].width)]
+            if adds:
+                reads += writes
             units = node.width // result.table.gates
-            return Instruction(node.op, writes, reads + writes * adds, units, 1, products)
+            return Instruction(node.op, writes, reads, units, products=products)
 
         for sink in sinks:
             selection.put(*sink)
         instructions = selection.emit(instruction, [m.heads for m in self.program.matrices])
-        has_products = any(own.products for own in instructions)
+        has_products = any(each.products for each in instructions)
         return staging.stages(instructions, has_products and not self.is_backward)
 
     def products(self, index: int, x: Operand, y: Operand, dx: Operand) -> list[Product]:
@@ -154,8 +160,21 @@ class _Pass:
         def part(operand: Operand, start: int) -> Operand:
             return operand if operand is NOWHERE else operand.plus(start)
 
-        sizes = (outputs, inputs, y.table.gates, matrix.is_transposed, False)
-        whole = Product(*sizes, weight, 0, bias, d_weight, d_bias, x, y, dx)
+        whole = Product(
+            outputs=outputs,
+            inputs=inputs,
+            gates=y.table.gates,
+            is_transposed=matrix.is_transposed,
+            adds=False,
+            weight=weight,
+            first=0,
+            bias=bias,
+            d_weight=d_weight,
+            d_bias=d_bias,
+            x=x,
+            y=y,
+            dx=dx,
+        )
         return [
             whole._replace(
                 first=head * outputs * inputs,
@@ -190,8 +209,10 @@ class _Pass:
             width = program.outputs[index].width
             stride, offset = self.directions * width, self.direction * width
             return Table(Kind.SEQUENCE, width, 1, f"{kind}_{index}", stride, offset)
-        name = f"{kind}_{index}" if kind in ("sequence", "row") else self._names(index, kind)[0]
-        if kind in ("row", "d_row"):
-            return Table(Kind.ROW, program.rows[index], 1, name)
+        name = (
+            f"{kind}_{index}" if kind in ("sequence", "invariant") else self._names(index, kind)[0]
+        )
+        if kind in ("invariant", "d_invariant"):
+            return Table(Kind.ROW, program.invariants[index], 1, name)
         width = program.saved_width if kind == "saved" else program.sequences[index]
         return Table(Kind.SEQUENCE, width, 1, name, width)

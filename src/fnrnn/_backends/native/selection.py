@@ -59,9 +59,9 @@ class Selection:
 
     def keep(self, view: View) -> Operand:
         """A place that holds `view` until the end of a block. Call this before `put`."""
-        own = self._places.get(view.node)
-        if own and own.table.kind is Kind.BLOCK:
-            return own.plus(view.start)
+        place = self._places.get(view.node)
+        if place and place.table.kind is Kind.BLOCK:
+            return place.plus(view.start)
         if view not in self._kept:
             self._kept[view] = Operand(Table(Kind.BLOCK, view.width))
             self.put(view, self._kept[view])
@@ -145,7 +145,7 @@ class Selection:
             self._places[node] = self._number(args[0])
             return
         result = self._places.setdefault(
-            node, Operand(Table(Kind.TILE, node.width, int(node.width > 1)))
+            node, Operand(Table(Kind.TILE, node.width, 1 if node.width > 1 else 0))
         )
         if node.op in OPERATIONS:
             find = self._number if node.width == 1 else self.place

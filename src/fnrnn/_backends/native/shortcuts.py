@@ -5,13 +5,25 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fnrnn._backends.problem import Layer
 from fnrnn._cells.cell import Cell, Clip
+from fnrnn._engine.problem import Layer
 from fnrnn._program.graph import Graph, View, order
-from fnrnn._program.rowwise import inline
+from fnrnn._tracing.rowwise import inline
 
-# In the order that the programs save them.
-_SAVED = {"gru": ("u_n", "r", "n", "z"), "lstm": ("f", "i", "g", "o")}
+
+class _Instructions(NamedTuple):
+    """A cell's opcodes, and the values that it saves, in the order that its program saves them."""
+
+    step: str
+    step_saving: str
+    derivative: str
+    saved: tuple[str, ...]
+
+
+_CELLS = {
+    "gru": _Instructions("gru_step", "gru_step_saving", "gru_derivative", ("u_n", "r", "n", "z")),
+    "lstm": _Instructions("lstm_step", "lstm_step_saving", "lstm_derivative", ("f", "i", "g", "o")),
+}
 
 
 class Shortcut(NamedTuple):
@@ -42,9 +54,12 @@ def forward(layer: Layer, save: bool) -> Shortcut | None:
     if not (cell := _cell(layer)):
         return None
     values, args = _step(layer, cell)
-    results = [(values[name],) for name in cell.states]
-    results += [tuple(values[name] for name in _SAVED[cell.name])] * save
-    return _shortcut(layer, f"{cell.name}_step{'_saving' * save}", results, args)
+    results: list[tuple[View, ...]] = [(values[name],) for name in cell.states]
+    instructions = _CELLS[cell.name]
+    if not save:
+        return _shortcut(layer, instructions.step, results, args)
+    results.append(tuple(values[name] for name in instructions.saved))
+    return _shortcut(layer, instructions.step_saving, results, args)
 
 
 def backward(layer: Layer, live: tuple[bool, ...]) -> Shortcut | None:
@@ -57,7 +72,7 @@ def backward(layer: Layer, live: tuple[bool, ...]) -> Shortcut | None:
         program.backward(live, layer.dead_states),
     )
     assert program.saved == tuple(
-        values[n] for n in itertools.chain(_SAVED[cell.name], cell.states[1:])
+        values[n] for n in itertools.chain(_CELLS[cell.name].saved, cell.states[1:])
     )
     dh, *d_rest = gradients.d_after
     if len(program.matrices) > 2:  # Through the projection.
@@ -67,12 +82,16 @@ def backward(layer: Layer, live: tuple[bool, ...]) -> Shortcut | None:
     d_last = gradients.d_before[-1]
     results = [da, (d_last,)] if da == du else [da, du, d_last.node.args[:1]]
     args = (*terms, *d_rest, before, graph.leaf("saved", 0, program.saved_width))
-    return _shortcut(layer, f"{cell.name}_derivative", results, args)
+    return _shortcut(layer, _CELLS[cell.name].derivative, results, args)
 
 
 def _cell(layer: Layer) -> Cell | None:
-    own = layer.built_in
-    return own.cell if own and own.cell.name in _SAVED and own.states[-1] > 1 else None
+    built_in = layer.built_in
+    return (
+        built_in.cell
+        if built_in and built_in.cell.name in _CELLS and built_in.states[-1] > 1
+        else None
+    )
 
 
 def _clip(layer: Layer) -> Clip:

@@ -1,26 +1,44 @@
-"""A layer as a `custom_vjp` whose forward pass is a scan, and its backward the reverse.
+"""The core of fnrnn: a layer as a `custom_vjp` over `lax.scan`.
 
-A step is the layer's program: for a built-in cell, its `step` and hand-derived `derivative` around
-the products. Only what depends on the previous step is in the loops. The weight gradients are
-single products after the backward loop, which on a mesh also puts their all-reduce outside it.
-`schedule.scan` is `lax.scan`, unrolled as the platform likes.
+Left to itself, JAX would differentiate the loop one operation at a time. It would save most values
+of every step, and add to each weight's gradient in every step. So both passes are written by hand.
+
+`forward` scans the step over the inputs. Under a gradient it also stacks a few *residuals*, such as
+the gates, which the program chose (`program.saved`). Where that pays, the input's product is taken
+for all steps at once, before the loop.
+
+`backward` scans the other way, and carries only the state's gradient. From that and the residuals,
+each step gets the gradient of its products' results, and stacks it. The weights' gradients are then
+single large products after the loop, of those stacks with what each weight multiplied. On a mesh,
+that also puts their all-reduce outside the loop. docs/backward.md derives the formulas.
+
+A step is the layer's program: for a built-in cell, its `step` and its hand-derived `derivative`
+around the products. `schedule.scan` is `lax.scan`, unrolled as the platform likes. The kernels of
+`native` and `cuda` compute these same two passes.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnrnn._backends.masks import restarted, where
-from fnrnn._backends.problem import Inputs, Layer, Outputs, Saved
 from fnrnn._backends.xla import products, stacking
 from fnrnn._backends.xla.schedule import Schedule, for_platform
-from fnrnn._backends.xla.steps import Fixed, Steps, from_steps, pad_steps, states_before, to_steps
+from fnrnn._backends.xla.steps import (
+    Scanned,
+    Unscanned,
+    from_steps,
+    pad_steps,
+    states_before,
+    to_steps,
+)
+from fnrnn._base.types import PyTree
 from fnrnn._cells.cell import Arrays
-from fnrnn._program.evaluate import Values
+from fnrnn._engine.masking import restarted, where
+from fnrnn._engine.problem import Inputs, Layer, Outputs, Saved
+from fnrnn._program.evaluate import Evaluator
 from fnrnn._program.graph import Node, order
 from fnrnn._program.program import Program, Views
 
@@ -31,18 +49,16 @@ def run(layer: Layer, inputs: Inputs) -> Outputs:
     return forward(layer, inputs, save=False)[0]
 
 
-def _run_forward(layer: Layer, inputs: Inputs) -> tuple[Outputs, tuple[Inputs, Arrays, Saved]]:
+def run_forward(layer: Layer, inputs: Inputs) -> tuple[Outputs, tuple[Inputs, Arrays, Saved]]:
     outputs, saved = forward(layer, inputs, save=True)
     return outputs, (inputs, outputs.ys, saved)
 
 
-def _run_backward(
-    layer: Layer, kept: tuple[Inputs, Arrays, Saved], d_out: Outputs
-) -> tuple[Inputs]:
+def run_backward(layer: Layer, kept: tuple[Inputs, Arrays, Saved], d_out: Outputs) -> tuple[Inputs]:
     return (backward(layer, *kept, d_out),)
 
 
-run.defvjp(_run_forward, _run_backward)
+run.defvjp(run_forward, run_backward)
 
 
 def forward(layer: Layer, inputs: Inputs, save: bool) -> tuple[Outputs, Saved]:
@@ -60,8 +76,8 @@ def backward(layer: Layer, inputs: Inputs, ys: Arrays, saved: Saved, d_out: Outp
     """The gradients of the inputs. The compiler drops the work for those that go unused."""
     count, directions = len(layer.reverse), []
     for d in range(count):
-        own_ys, dys = jax.tree.map(lambda y, d=d: jnp.split(y, count, -1)[d], (ys, d_out.ys))
-        steps, fixed = to_steps(layer, inputs, d, (own_ys, saved[d], dys))
+        direction_ys, dys = jax.tree.map(lambda y, d=d: jnp.split(y, count, -1)[d], (ys, d_out.ys))
+        steps, fixed = to_steps(layer, inputs, d, (direction_ys, saved[d], dys))
         directions.append((steps, fixed._replace(d_final=d_out.states[d])))
     scan = partial(_scan_backward, layer, d_out.live, inputs.mask is not None)
     dxs, gradients = _together(layer, scan, directions)
@@ -69,13 +85,15 @@ def backward(layer: Layer, inputs: Inputs, ys: Arrays, saved: Saved, d_out: Outp
 
 
 def summed_over_directions(
-    inputs: Inputs, dxs: Sequence[Arrays], gradients: Sequence[Fixed]
+    inputs: Inputs, dxs: Sequence[Arrays], gradients: Sequence[Unscanned]
 ) -> Inputs:
     """The gradients of the inputs, from each direction's."""
-    d_weights, d_rows, d_states, d_resets, _ = zip(*gradients, strict=True)
-    totals, d_rows = (jax.tree.map(lambda *a: reduce(jnp.add, a), *own) for own in (dxs, d_rows))
+    d_weights, d_invariants, d_states, d_resets, _ = zip(*gradients, strict=True)
+    totals, d_invariants = (
+        jax.tree.map(lambda *a: reduce(jnp.add, a), *terms) for terms in (dxs, d_invariants)
+    )
     d_xs = tuple(dx.astype(x.dtype) for dx, x in zip(totals, inputs.xs, strict=True))
-    return Inputs(d_xs, d_rows, d_states, d_weights, inputs.reset_states and d_resets)
+    return Inputs(d_xs, d_invariants, d_states, d_weights, inputs.reset_states and d_resets)
 
 
 def _scan_forward(
@@ -83,8 +101,8 @@ def _scan_forward(
     results: tuple[Views, ...],
     ragged: bool,
     schedule: Schedule,
-    steps: Steps,
-    fixed: Fixed,
+    steps: Scanned,
+    fixed: Unscanned,
 ) -> tuple[tuple[Arrays, Array | None], Arrays]:
     after, outputs, saved = results
     nodes = [node for node in order((*after, *outputs)) if node.op == "product"]
@@ -99,18 +117,20 @@ def _scan_forward(
         else:
             multiply[node] = linear(schedule)
 
-    def step(state: Arrays, now: Steps) -> tuple[Arrays, tuple[Arrays, Array | None]]:
+    def step(state: Arrays, now: Scanned) -> tuple[Arrays, tuple[Arrays, Array | None]]:
         known = {node: multiply[node](now.xs[source]) for node, source in sources.items()}
 
-        def values_from(state: Arrays) -> Values:
+        def values_from(state: Arrays) -> Evaluator:
             before = restarted(now.restart, state, fixed.reset_state)
-            return Values({"state": before, "sequence": now.xs, "row": fixed.rows}, known)
+            return Evaluator(
+                {"state": before, "sequence": now.xs, "invariant": fixed.invariants}, known
+            )
 
         for node in (node for node in nodes if node not in sources):
             values = values_from(state)
             parts = values.all(node.args[0].parts)
             # The operand's kernel also writes the state: the new one, if it has computed that.
-            if new := [own for own in order(node.args) if own.args and own.whole in after]:
+            if new := [inner for inner in order(node.args) if inner.args and inner.whole in after]:
                 operand, written = schedule.operand(
                     parts, dtype, values.all([n.whole for n in new])
                 )
@@ -137,14 +157,14 @@ def _scan_backward(
     live: tuple[bool, ...],
     has_gaps: bool,
     schedule: Schedule,
-    steps: Steps,
-    fixed: Fixed,
-) -> tuple[Arrays, Fixed]:
+    steps: Scanned,
+    fixed: Unscanned,
+) -> tuple[Arrays, Unscanned]:
     program = layer.program
-    d_after, d_before, d_sequences, d_rows, d_products, operands = program.backward(
+    d_after, d_before, d_sequences, d_invariants, d_products, operands = program.backward(
         live, layer.dead_states
     )
-    wanted = (*d_products, *d_sequences, *d_rows)
+    wanted = (*d_products, *d_sequences, *d_invariants)
     nodes = [node for node in order((*d_before, *wanted)) if node.op == "transposed"]
     linears = list(zip(program.matrices, fixed.weights, strict=True))
     transposed = [partial(products.product, *pair, transposed=True) for pair in linears]
@@ -152,18 +172,30 @@ def _scan_backward(
     in_products = [node.args[0] for node in nodes]
     others, dtype = stacking.others(wanted, in_products), steps.xs[0].dtype
 
-    def leaves(now: Steps, before: Arrays, rows: Arrays) -> dict[str, Any]:
+    def leaves(
+        now: Scanned, before: Arrays, invariants: Arrays
+    ) -> dict[str, Sequence[Array | None]]:
         ys, saved, _ = now.kept
-        return {"state": before, "output": ys, "saved": [saved], "sequence": now.xs, "row": rows}
+        return {
+            "state": before,
+            "output": ys,
+            "saved": [saved],
+            "sequence": now.xs,
+            "invariant": invariants,
+        }
 
-    def step(carry: Any, scanned: tuple[Steps, Arrays]) -> tuple[Any, list[Array]]:
+    def step(
+        carry: tuple[Arrays, Arrays | None], scanned: tuple[Scanned, Arrays]
+    ) -> tuple[tuple[Arrays, Arrays | None], list[Array]]:
         (d_state, d_reset), (now, before) = carry, scanned
-        given = leaves(now, before, fixed.rows) | {"d_output": where(now.valid, now.kept[2])}
-        d_state = Values(given | {"d_state": d_state}, {}).all(d_after)
+        given = leaves(now, before, fixed.invariants) | {"d_output": where(now.valid, now.kept[2])}
+        d_state = Evaluator(given | {"d_state": d_state}, {}).all(d_after)
         known: dict[Node, Array] = {}
 
-        def values_from(d_state: Arrays) -> Values:
-            return Values(given, known | dict(zip((v.node for v in d_after), d_state, strict=True)))
+        def values_from(d_state: Arrays) -> Evaluator:
+            return Evaluator(
+                given, known | dict(zip((v.node for v in d_after), d_state, strict=True))
+            )
 
         stacked = []
         for node in nodes:
@@ -178,38 +210,40 @@ def _scan_backward(
             d_reset = jax.tree.map(jnp.add, d_reset, where(now.restart, passed))
         return (where(now.valid, restarted(now.restart, passed, None), d_state), d_reset), stacked
 
-    after = Values(leaves(steps, fixed.initial, ()), {}).all(program.homes)
+    after = Evaluator(leaves(steps, fixed.initial, ()), {}).all(program.state_locations)
     before = states_before(steps, fixed, after, has_gaps)
     carry = (fixed.d_final, jax.tree.map(jnp.zeros_like, fixed.reset_state))
     (d_initial, d_reset), stacked = schedule.scan(step, carry, (steps, before), reverse=True)
 
     stacks = dict(zip((*in_products, *others), stacked, strict=True))
     total = partial(stacking.assemble, stacks=stacks, zeros=jnp.zeros_like(steps.xs[0][..., :1]))
-    rows = tuple(lax.broadcast(row, before[0].shape[:1]) for row in fixed.rows)
+    invariants = tuple(lax.broadcast(row, before[0].shape[:1]) for row in fixed.invariants)
     values, dxs, d_weights = (
-        Values(leaves(steps, before, rows), {}),
+        Evaluator(leaves(steps, before, invariants), {}),
         list(map(total, d_sequences)),
         [],
     )
     for (matrix, linear), d_product, operand in zip(linears, d_products, operands, strict=True):
         dy, x = total(d_product), values(operand)
-        x = where(steps.valid, x) if operand.node.args or operand.node.op == "row" else x
+        x = where(steps.valid, x) if operand.node.args or operand.node.op == "invariant" else x
         d_weights.append(products.gradient(matrix, linear, dy, x))
         if matrix.source is not None:
             dxs[matrix.source] = products.product(matrix, linear, transposed=True)(dy)
-    d_invariants = tuple(total(view).sum(0) for view in d_rows)
-    return tuple(dxs), Fixed(tuple(d_weights), d_invariants, d_initial, d_reset)
+    summed = tuple(total(view).sum(0) for view in d_invariants)
+    return tuple(dxs), Unscanned(tuple(d_weights), summed, d_initial, d_reset)
 
 
 def _together(
-    layer: Layer, scan: Callable[..., Any], directions: list[tuple[Steps, Fixed]]
-) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    layer: Layer,
+    scan: Callable[[Schedule, Scanned, Unscanned], tuple[PyTree, PyTree]],
+    directions: list[tuple[Scanned, Unscanned]],
+) -> tuple[tuple[PyTree, ...], tuple[PyTree, ...]]:
     """Run `scan` on each direction, on the platform's schedule. Two share one loop.
 
     `scan` returns sequences and other results, and so does this, with one of each per direction.
     """
 
-    def scheduled(schedule: Schedule, steps: Steps, fixed: Fixed) -> Any:
+    def scheduled(schedule: Schedule, steps: Scanned, fixed: Unscanned) -> tuple[PyTree, PyTree]:
         length = steps.xs[0].shape[0]
         schedule = schedule.fitted(length)
         sequences, rest = scan(schedule, pad_steps(steps, -length % schedule.unroll), fixed)
@@ -227,8 +261,8 @@ def _together(
             )
             results = [(_take(sequences, d, 1), _take(rest, d, 0)) for d in range(len(directions))]
     sequences, rest = zip(*results, strict=True)
-    return tuple(from_steps(layer, d, own) for d, own in enumerate(sequences)), rest
+    return tuple(from_steps(layer, d, arrays) for d, arrays in enumerate(sequences)), rest
 
 
-def _take(arrays: Any, index: int, axis: int) -> Any:
+def _take(arrays: PyTree, index: int, axis: int) -> PyTree:
     return jax.tree.map(lambda a: lax.index_in_dim(a, index, axis, keepdims=False), arrays)

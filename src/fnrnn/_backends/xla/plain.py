@@ -6,21 +6,21 @@ row repeats its first real step, and no gradient leaves it.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnrnn._backends import masks
-from fnrnn._backends.masks import restarted, where
-from fnrnn._backends.problem import Inputs, Layer, Linear, Outputs
 from fnrnn._backends.xla import products
 from fnrnn._backends.xla.passes import summed_over_directions
 from fnrnn._backends.xla.schedule import CPU
-from fnrnn._backends.xla.steps import Fixed, Steps, from_steps, to_steps
+from fnrnn._backends.xla.steps import Scanned, Unscanned, from_steps, to_steps
+from fnrnn._base.types import PyTree
 from fnrnn._cells.cell import Arrays
-from fnrnn._program.evaluate import Values
+from fnrnn._engine import masking
+from fnrnn._engine.masking import OneStep, restarted, where
+from fnrnn._engine.problem import Inputs, Layer, Linear, Outputs
+from fnrnn._program.evaluate import Evaluator
 from fnrnn._program.program import Matrix, Program
 
 
@@ -55,15 +55,19 @@ def backward(layer: Layer, inputs: Inputs, d_out: Outputs) -> Inputs:
 
 
 def _scan_backward(
-    layer: Layer, steps: Steps, fixed: Fixed, d_final: Arrays
-) -> tuple[Arrays, Fixed]:
+    layer: Layer, steps: Scanned, fixed: Unscanned, d_final: Arrays
+) -> tuple[Arrays, Unscanned]:
     step = partial(_step, layer.program, True, lax.stop_gradient(_stand_ins(steps, fixed)))
     live = [index for index in range(len(d_final)) if index not in layer.dead_states]
 
-    def step_back(carry: tuple[Arrays, Fixed], scanned: tuple[Arrays, Steps]) -> Any:
+    def step_back(
+        carry: tuple[Arrays, Unscanned], scanned: tuple[Arrays, Scanned]
+    ) -> tuple[tuple[Arrays, Unscanned], Arrays]:
         (d_state, totals), (before, now) = carry, scanned
 
-        def with_gradients(fixed: Fixed, before: Arrays, xs: Arrays) -> Any:
+        def with_gradients(
+            fixed: Unscanned, before: Arrays, xs: Arrays
+        ) -> tuple[list[Array], list[Array]]:
             after, ys = step(fixed, before, now._replace(xs=xs))
             pairs = zip(ys, now.kept, strict=True)
             return [after[index] for index in live], [y for y, dy in pairs if dy is not None]
@@ -81,8 +85,8 @@ def _scan_backward(
 
 
 def _prepared(
-    layer: Layer, inputs: Inputs, direction: int, kept: Any = None
-) -> tuple[Steps, Fixed]:
+    layer: Layer, inputs: Inputs, direction: int, kept: PyTree = None
+) -> tuple[Scanned, Unscanned]:
     """One direction's arrays, with the weights transposed once, as a CPU's products read them."""
     steps, fixed = to_steps(layer, inputs, direction, kept)
     return steps, fixed._replace(weights=_transposed(fixed.weights))
@@ -92,29 +96,37 @@ def _transposed(linears: Sequence[Linear]) -> tuple[Linear, ...]:
     return tuple(Linear(weight.T, bias) for weight, bias in linears)
 
 
-def _stand_ins(steps: Steps, fixed: Fixed) -> tuple[Arrays, Arrays] | None:
+def _stand_ins(steps: Scanned, fixed: Unscanned) -> tuple[Arrays, Arrays] | None:
     """The states and the inputs of each row's first real step."""
     if steps.valid is None:
         return None
-    time, exists = masks.first_real(None, steps.valid, reverse=False)
-    restart = None if steps.restart is None else masks.at_time(steps.restart, time)
+    time, exists = masking.first_real(None, steps.valid, reverse=False)
+    restart = None if steps.restart is None else masking.at_time(steps.restart, time)
     state = restarted(restart, fixed.initial, fixed.reset_state)
-    return state, tuple(masks.stand_in(x, time, exists) for x in steps.xs)
+    return state, tuple(masking.stand_in(x, time, exists) for x in steps.xs)
 
 
 def _step(
-    program: Program, guarded: bool, stand_ins: Any, fixed: Fixed, state: Arrays, now: Steps
+    program: Program,
+    guarded: bool,
+    stand_ins: tuple[Arrays, Arrays] | None,
+    fixed: Unscanned,
+    state: Arrays,
+    now: Scanned,
 ) -> tuple[Arrays, Arrays]:
     guard = now.valid if guarded else None
 
     def multiply(matrix: Matrix, linear: Linear, operand: Array) -> Array:
         product = products.product(matrix, linear, CPU)
-        return masks.detached(guard, product(masks.finite(guard, operand)))
+        return masking.detached(guard, product(masking.finite(guard, operand)))
 
-    before = restarted(now.restart, state, fixed.reset_state)
-    before, xs = where(now.valid, (before, now.xs), stand_ins)
-    leaves = {"state": before, "sequence": xs, "row": masks.detached(guard, fixed.rows)}
-    linears = zip(program.matrices, _transposed(fixed.weights), strict=True)
-    values = Values(leaves, {}, [partial(multiply, *pair) for pair in linears])
-    after, outputs = map(values.all, program.differentiable)
-    return where(now.valid, after, state), where(now.valid, outputs)
+    def step(before: Arrays, now: OneStep) -> tuple[Arrays, Arrays]:
+        before, xs = where(now.valid, (before, now.xs), stand_ins)
+        invariants = masking.detached(guard, fixed.invariants)
+        leaves = {"state": before, "sequence": xs, "invariant": invariants}
+        linears = zip(program.matrices, _transposed(fixed.weights), strict=True)
+        values = Evaluator(leaves, {}, [partial(multiply, *pair) for pair in linears])
+        after, outputs = map(values.all, program.differentiable)
+        return after, outputs
+
+    return masking.masked(step, fixed.reset_state)(state, OneStep(now.xs, now.valid, now.restart))

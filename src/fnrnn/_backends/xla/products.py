@@ -5,10 +5,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fnrnn._backends.problem import Linear
-from fnrnn._backends.sharding import explicit_sharding
 from fnrnn._backends.xla.schedule import Schedule
 from fnrnn._cells.cell import state_dtype
+from fnrnn._engine.problem import Linear
+from fnrnn._engine.sharding import explicit_sharding
 from fnrnn._program.program import Matrix
 
 

@@ -7,7 +7,7 @@ a change here, without a GPU.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from fnrnn._base.types import PyTree
 from fnrnn._cells.cell import Arrays
+from fnrnn._engine.spans import StepFunction
 
 
 class Schedule(NamedTuple):
@@ -48,11 +50,14 @@ class Schedule(NamedTuple):
 
         def launches(size: int) -> int:
             # Two a step, three a trip to stack and count, and one more to mask any padding.
-            return -(-length // size) * (2 * size + 3 + (length % size != 0))
+            masking = 1 if length % size else 0
+            return -(-length // size) * (2 * size + 3 + masking)
 
         return self._replace(unroll=min(range(1, self.unroll + 1), key=launches))
 
-    def scan(self, step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+    def scan(
+        self, step: StepFunction, carry: PyTree, xs: PyTree, reverse: bool = False
+    ) -> tuple[PyTree, PyTree]:
         """`lax.scan` over whole trips of `unroll` steps.
 
         `lax.scan` gives each step of a trip its offset as a constant, so each gets a kernel of
@@ -67,11 +72,11 @@ class Schedule(NamedTuple):
         offsets = lax.optimization_barrier(list(np.arange(size, dtype=np.uint32)))
 
         @jax.jit
-        def step_at(carry: Any, block: Any, offset: Array) -> Any:
+        def step_at(carry: PyTree, block: PyTree, offset: Array) -> tuple[PyTree, PyTree]:
             pick = partial(lax.dynamic_index_in_dim, index=offset, keepdims=False)
             return step(carry, jax.tree.map(pick, block))
 
-        def trip(carry: Any, block: Any) -> Any:
+        def trip(carry: PyTree, block: PyTree) -> tuple[PyTree, PyTree]:
             ys = [None] * size
             for index in reversed(range(size)) if reverse else range(size):
                 carry, ys[index] = step_at(carry, block, offsets[index])
@@ -120,13 +125,15 @@ CPU = Schedule(unroll=1, hoist=False, fuse=False, summed_axis=0)
 ACCELERATOR = Schedule(unroll=20, hoist=True, fuse=True, summed_axis=1)
 
 
-def for_platform(function: Callable[..., Any], *arguments: Any) -> Any:
+def for_platform(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """`function(schedule, *arguments)`, for the platform that the program is lowered for."""
     on_cpu, elsewhere = partial(function, CPU), partial(function, ACCELERATOR)
     return lax.platform_dependent(*arguments, cpu=on_cpu, default=elsewhere)
 
 
-def scan_once(step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+def scan_once(
+    step: StepFunction, carry: PyTree, xs: PyTree, reverse: bool = False
+) -> tuple[PyTree, PyTree]:
     """`lax.scan` over one step. XLA would dissolve that loop only after laying out its products."""
     carry, ys = step(carry, jax.tree.map(lambda a: lax.squeeze(a, [0]), xs))
     return carry, jax.tree.map(lambda a: a[None], ys)

@@ -28,8 +28,8 @@ def assemble(view: View, stacks: dict[View, Array], zeros: Array) -> Array:
 
     def find(part: View) -> Array:
         for stacked, array in stacks.items():
-            for own, start in _placed(stacked):
-                if own == part:
+            for candidate, start in _placed(stacked):
+                if candidate == part:
                     return array[..., start : start + part.width]
         return jnp.broadcast_to(zeros, (*zeros.shape[:-1], part.width))
 

@@ -1,19 +1,19 @@
 """Sequences as a scan meets them: time first, in the order of one direction, with their masks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fnrnn._backends import masks
-from fnrnn._backends.masks import restarted, where
-from fnrnn._backends.problem import Inputs, Layer, Linear
+from fnrnn._base.types import PyTree
 from fnrnn._cells.cell import Arrays
+from fnrnn._engine.masking import restarted, where
+from fnrnn._engine.problem import Inputs, Layer, Linear
 
 
-class Steps(NamedTuple):
+class Scanned(NamedTuple):
     """What one direction reads at each step.
 
     Attributes:
@@ -26,45 +26,43 @@ class Steps(NamedTuple):
     xs: Arrays
     valid: Array | None
     restart: Array | None
-    kept: Any = None
+    kept: PyTree = None
 
 
-class Fixed(NamedTuple):
+class Unscanned(NamedTuple):
     """What else one direction reads. `d_final` is for the backward pass."""
 
     weights: tuple[Linear, ...]
-    rows: Arrays
+    invariants: Arrays
     initial: Arrays
     reset_state: Arrays | None
-    d_final: Any = None
+    d_final: Arrays | None = None
 
 
-def valid_steps(layer: Layer, inputs: Inputs) -> Array | None:
-    """A sequence that is false in padding, or None if there is none."""
-    axis = layer.time_axis
-    return masks.valid_steps(inputs.lengths, inputs.mask, inputs.front[axis], axis)
-
-
-def to_steps(layer: Layer, inputs: Inputs, direction: int, kept: Any = None) -> tuple[Steps, Fixed]:
+def to_steps(
+    layer: Layer, inputs: Inputs, direction: int, kept: PyTree = None
+) -> tuple[Scanned, Unscanned]:
     """One direction's arrays. The inputs' padding is zeros."""
-    valid = valid_steps(layer, inputs)
+    valid = inputs.valid(layer.time_axis)
     xs = where(valid, inputs.xs)
-    steps = Steps(xs, valid, inputs.restarts[direction] if inputs.restarts else None, kept)
+    steps = Scanned(xs, valid, inputs.restarts[direction] if inputs.restarts else None, kept)
     steps = jax.tree.map(lambda a: jnp.moveaxis(a, layer.time_axis, 0), steps)
     if layer.reverse[direction]:
         steps = jax.tree.map(lambda a: lax.rev(a, (0,)), steps)
     reset = inputs.reset_states[direction] if inputs.reset_states else None
-    return steps, Fixed(inputs.weights[direction], inputs.rows, inputs.states[direction], reset)
+    return steps, Unscanned(
+        inputs.weights[direction], inputs.invariants, inputs.states[direction], reset
+    )
 
 
-def from_steps(layer: Layer, direction: int, sequences: Any) -> Any:
+def from_steps(layer: Layer, direction: int, sequences: PyTree) -> PyTree:
     """Put sequences that are in one direction's order back into the layer's."""
     if layer.reverse[direction]:
         sequences = jax.tree.map(lambda a: lax.rev(a, (0,)), sequences)
     return jax.tree.map(lambda a: jnp.moveaxis(a, 0, layer.time_axis), sequences)
 
 
-def pad_steps(steps: Steps, count: int) -> Steps:
+def pad_steps(steps: Scanned, count: int) -> Scanned:
     """Add `count` steps of padding at the end."""
     if count == 0:
         return steps
@@ -78,7 +76,7 @@ def pad_steps(steps: Steps, count: int) -> Steps:
     return padded._replace(valid=jnp.asarray(valid.reshape(-1, *[1] * (steps.xs[0].ndim - 2))))
 
 
-def states_before(steps: Steps, fixed: Fixed, after: Arrays, has_gaps: bool) -> Arrays:
+def states_before(steps: Scanned, fixed: Unscanned, after: Arrays, has_gaps: bool) -> Arrays:
     """The state that each step started from, given the state that each one ended with."""
     first, reset_state = jax.tree.map(lambda part: part[None], (fixed.initial, fixed.reset_state))
     before = tuple(jnp.concatenate([f, a[:-1]]) for f, a in zip(first, after, strict=True))

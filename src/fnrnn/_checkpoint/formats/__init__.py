@@ -1,4 +1,9 @@
-"""One module for each file format, and telling the formats apart by their first bytes."""
+"""The file formats, and telling them apart by their first bytes.
+
+A path or a binary file goes in. `Contents` come out: each tensor's name, shape and dtype, with a
+function that reads it, and what the file says of its layers. No reader runs anything that a file
+names, and each keeps to the limits in `_checkpoint.limits`.
+"""
 
 import io
 import mmap
@@ -7,14 +12,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, TypeGuard
+from typing import IO, TypeGuard
 
 from fnrnn._checkpoint.contents import Contents, Record, Stored, Tensors, unique
-from fnrnn._checkpoint.formats import hdf5, keras, npz, onnx_reader, safetensors, shards, torch_save
+from fnrnn._checkpoint.formats import npz, safetensors, shards
 from fnrnn._checkpoint.formats.archive import Archive, map_file, map_stream
+from fnrnn._checkpoint.formats.keras import hdf5
+from fnrnn._checkpoint.formats.keras import reader as keras_reader
+from fnrnn._checkpoint.formats.onnx import reader as onnx_reader
+from fnrnn._checkpoint.formats.torch import reader as torch_save
 from fnrnn._checkpoint.limits import MAX_TENSORS, check_claim, check_limit
 from fnrnn._errors import CheckpointError
-from fnrnn._nnx.leaves import joined
+from fnrnn._models.paths import joined
 
 Source = str | os.PathLike[str] | IO[bytes]
 
@@ -37,7 +46,7 @@ _FOREIGN = {
 }
 
 
-def is_source(value: Any) -> TypeGuard[Source]:
+def is_source(value: object) -> TypeGuard[Source]:
     """Whether it is a path or a binary file."""
     is_file = hasattr(value, "read") and not isinstance(value, io.TextIOBase)
     return is_file or isinstance(value, str | os.PathLike)
@@ -65,9 +74,9 @@ def open_checkpoint(path: Source) -> Iterator[Contents]:
 
 
 def _index_path(path: Path) -> Contents:
-    if (path / keras.WEIGHTS).is_file():  # From Keras's `save(zipped=False)`.
-        contents = keras.read_model(os.listdir(path), lambda name: map_file(path / name))
-        return _within_limits(contents, (path / keras.WEIGHTS).stat().st_size)
+    if (path / keras_reader.WEIGHTS).is_file():  # From Keras's `save(zipped=False)`.
+        contents = keras_reader.read_model(os.listdir(path), lambda name: map_file(path / name))
+        return _within_limits(contents, (path / keras_reader.WEIGHTS).stat().st_size)
     path = shards.choose_file(path) if path.is_dir() else path
     data = map_file(path)
     is_json = path.suffix.lower() == ".json" or data[:512].lstrip().startswith(b"{")
@@ -94,7 +103,7 @@ def _index(data: mmap.mmap, folder: Path | None) -> Contents:
     elif head.startswith(b"PK"):
         contents = _index_archive(Archive(data))
     elif head.startswith(hdf5.SIGNATURE):
-        contents = keras.read(data)
+        contents = keras_reader.read(data)
     elif onnx_reader.matches(head):
         # Its tensors may lie in other files, so it checks its own claims.
         return onnx_reader.read(data, folder)
@@ -118,8 +127,8 @@ def _index_archive(archive: Archive) -> Contents:
         )
     if (root := torch_save.find_root(archive)) is not None:
         return torch_save.read_zip(archive, root)
-    if keras.WEIGHTS in archive.members:
-        return keras.read_model(archive.members, archive.view)
+    if keras_reader.WEIGHTS in archive.members:
+        return keras_reader.read_model(archive.members, archive.view)
     if all(name.endswith(".npy") for name in archive.members):
         return npz.read(archive)
     if inner := [name for name in archive.members if name.endswith((".pth", ".pt"))]:
@@ -139,8 +148,8 @@ def _index_bundle(archive: Archive, names: list[str]) -> Contents:
         prefixes.add(prefix := unique(name.rpartition(".")[0].replace(".", "_"), prefixes))
         tensors |= {
             # The storages of two files may have one name, and are not tied.
-            joined(prefix, key): replace(own, origin=own.origin and (name, own.origin))
-            for key, own in contents.tensors.items()
+            joined(prefix, key): replace(tensor, origin=tensor.origin and (name, tensor.origin))
+            for key, tensor in contents.tensors.items()
         }
         records |= {joined(prefix, key): record for key, record in contents.records.items()}
     return Contents(tensors, records)

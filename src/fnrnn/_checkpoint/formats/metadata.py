@@ -13,7 +13,6 @@ A file gets the lowest version that holds it.
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from fnrnn._checkpoint.contents import Record
 from fnrnn._errors import CheckpointError
@@ -33,7 +32,7 @@ def encode(records: Mapping[str, Record], is_one_layer: bool) -> dict[str, str]:
     return {_VERSION_KEY: str(version), _CONFIG_KEY: json.dumps(config)}
 
 
-def decode(metadata: Mapping[str, Any], prefix: str = "") -> dict[str, Record]:
+def decode(metadata: Mapping[str, str], prefix: str = "") -> dict[str, Record]:
     """The records, for tensors that now lie under `prefix`. Another program's file has none."""
     if _VERSION_KEY not in metadata and _CONFIG_KEY not in metadata:
         return {}
@@ -45,4 +44,6 @@ def decode(metadata: Mapping[str, Any], prefix: str = "") -> dict[str, Record]:
         )
     config = dict(json.loads(metadata[_CONFIG_KEY]))
     records = config if version > 1 else {"": config}
-    return {".".join(filter(None, (prefix, name))): dict(own) for name, own in records.items()}
+    return {
+        ".".join(filter(None, (prefix, name))): dict(record) for name, record in records.items()
+    }

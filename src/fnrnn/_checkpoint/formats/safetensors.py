@@ -1,7 +1,10 @@
 """Safetensors: the size of a JSON header, the header, then every tensor's bytes.
 
-fnrnn's own format is such a file with PyTorch's keys and two entries in its metadata. The
-`safetensors` package is not used, so that the default format needs no extra.
+fnrnn's own format is such a file with PyTorch's keys and two entries in its metadata.
+
+The `safetensors` package writes it, but does not read it here. Its lazy reader takes only a path,
+and fails on the float8 types under NumPy. Its other reader copies every tensor of a file, where
+`load` promises to read only one layer's.
 """
 
 import json
@@ -11,6 +14,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 import numpy as np
+import safetensors.numpy
 
 from fnrnn._checkpoint.contents import DTYPES, Contents, Refused, Stored, Tensors, as_sizes, parsing
 from fnrnn._checkpoint.formats.archive import section
@@ -58,27 +62,11 @@ def read(data: mmap.mmap) -> Contents:
 
 
 def write(file: IO[bytes], weights: Mapping[str, np.ndarray], strings: Mapping[str, str]) -> None:
-    """Write a state dict, with `strings` in its metadata."""
-    # The widest types first, so that every tensor is aligned.
-    weights = dict(sorted(weights.items(), key=lambda item: -item[1].itemsize))
-    codes = {name: code for code, name in _DTYPE_NAMES.items()}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **strings}}
-    start = 0
+    """Write a state dict of contiguous arrays, with `strings` in its metadata."""
     for name, array in weights.items():
-        if array.dtype.name not in codes:
+        if array.dtype.name not in _DTYPE_NAMES.values():
             raise ValueError(f"Safetensors has no {array.dtype}, which is the dtype of {name}.")
-        span = [start, start + array.nbytes]
-        header[name] = {
-            "dtype": codes[array.dtype.name],
-            "shape": array.shape,
-            "data_offsets": span,
-        }
-        start += array.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)  # aligns the tensors
-    file.write(len(text).to_bytes(8, "little") + text)
-    for array in weights.values():
-        file.write(array.tobytes())
+    file.write(safetensors.numpy.save(dict(weights), {"format": "pt", **strings}))
 
 
 def _tensor(name: str, entry: Mapping[str, Any], view: memoryview) -> Stored | Refused:

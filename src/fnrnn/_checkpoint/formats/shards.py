@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fnrnn._checkpoint.contents import Contents, Stored, Tensors, parsing
-from fnrnn._checkpoint.formats import hdf5, keras
 from fnrnn._checkpoint.formats.archive import map_file
+from fnrnn._checkpoint.formats.keras import hdf5
+from fnrnn._checkpoint.formats.keras import reader as keras_reader
 from fnrnn._checkpoint.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_claim, check_limit
 from fnrnn._errors import CheckpointError
 
@@ -44,7 +45,7 @@ def read_index(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
     places, metadata = _parse(path)
     if path.name.endswith(".weights.json") or any(isinstance(v, list) for v in places.values()):
         files = _read_each(path, sorted(_files(places)), map_file).values()
-        contents = keras.read(*files)
+        contents = keras_reader.read(*files)
         stored = (tensor for tensor in contents.tensors.values() if isinstance(tensor, Stored))
         check_claim(sum(tensor.nbytes for tensor in stored), sum(map(len, files)))
         return contents
@@ -89,12 +90,12 @@ def as_named(name: str, data: mmap.mmap, contents: Contents) -> Contents:
     is_shard = bool(_SHARD.fullmatch(name))
     # `ModelCheckpoint` numbers whole files in the same way, but from 1.
     if (match := _KERAS_SHARD.fullmatch(name)) and data[:8] == hdf5.SIGNATURE:
-        is_shard = int(match[1]) == 0 or not keras.is_whole(data)
+        is_shard = int(match[1]) == 0 or not keras_reader.is_whole(data)
     advice = "put all the shards and their index in one folder, and load that"
     return replace(contents, problem=_LONE.format(advice)) if is_shard else contents
 
 
-def _files(places: Mapping[str, Any]) -> list[str]:
+def _files(places: Mapping[str, str | list[str]]) -> list[str]:
     """Keras's index may give a list of files for each name."""
     lists = ([files] if isinstance(files, str) else files for files in places.values())
     return list(dict.fromkeys(name for files in lists for name in files))
@@ -125,5 +126,5 @@ def _parse(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     return places, index["metadata"] if isinstance(index.get("metadata"), dict) else {}
 
 
-def _names_files(value: Any) -> bool:
+def _names_files(value: object) -> bool:
     return all(isinstance(name, str) for name in (value if isinstance(value, list) else [value]))

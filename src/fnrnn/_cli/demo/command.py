@@ -11,9 +11,9 @@ from rich.panel import Panel
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from fnrnn import _backends, _checks
 from fnrnn._backends import IMPLEMENTATIONS
 from fnrnn._backends.native import kernel_info
+from fnrnn._base import checks
 from fnrnn._cli.demo.corpus import Corpus, read_corpus
 from fnrnn._cli.demo.model import SIZES, LanguageModel, bits_per_byte, sample
 from fnrnn._cli.demo.training import default_steps, train
@@ -21,7 +21,8 @@ from fnrnn._cli.info import print_facts, showable
 from fnrnn._cli.notices import warnings_as_notices
 from fnrnn._inspect.programs import platform_of
 from fnrnn._layout import Layout
-from fnrnn._program import cells
+from fnrnn._ops.route import Route
+from fnrnn._tracing import cells
 
 _PROMPT_BYTES, _SAMPLE_BYTES = 64, 400
 
@@ -36,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.steps is not None:
-        _checks.integer("--steps", args.steps)
+        checks.integer("--steps", args.steps)
     corpus, console = read_corpus(args.file), Console()
     with warnings_as_notices("demo"):
         implementation = _describe_implementation(args.implementation)
@@ -68,11 +69,8 @@ def _train(console: Console, model: LanguageModel, corpus: Corpus, steps: int) -
 
 def _describe_implementation(requested: str) -> str:
     sizes, dtype, platform = SIZES, np.dtype(np.float32), platform_of(jax.devices()[0])
-    name, layout = requested, Layout("gru", sizes.embedding, sizes.hidden)
-    program = cells.for_layer(layout, 0, dtype).program
-    _backends.choose(requested, dtype, program)
-    if requested == "auto":
-        name = _backends.automatic(platform, dtype, program)
+    layer = cells.for_layer(Layout("gru", sizes.embedding, sizes.hidden), 0, dtype)
+    name = Route(requested, dtype, layer).choice(platform).implementation
     if name == "native":
         kernel = kernel_info()
         return f"native ({kernel.instruction_set}, threads: {kernel.threads})"
@@ -95,7 +93,7 @@ def _describe_model(model: LanguageModel) -> str:
 
 def _sample(console: Console, model: LanguageModel, corpus: Corpus) -> Panel:
     def shown(data: bytes) -> str:
-        lines = re.split(r"\r\n?|\n", data.decode(corpus.encoding, "replace").expandtabs(4))
+        lines = re.split(r"\r\n?|\n", data.decode(errors="replace").expandtabs(4))
         return "\n".join(showable(console, line) for line in lines)
 
     prompt = corpus.held_out[0, :_PROMPT_BYTES].tobytes()

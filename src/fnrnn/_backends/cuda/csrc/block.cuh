@@ -28,20 +28,21 @@ struct Stream {
 template <int kFirst, int kCount, int kWidth>
 class Fetcher {
  public:
-  __device__ explicit Fetcher(Stream<const float, kWidth> from) : from_{from.origin + own()} {}
+  __device__ explicit Fetcher(Stream<const float, kWidth> from)
+      : from_{from.origin + first_float()} {}
 
   __device__ void start(bool wanted, int position, float* slot) const {
 #pragma unroll
     for (int i = 0; i < kCount; i += kThreads * kFloats) {
-      const bool is_inside = i + kThreads * kFloats <= kCount || i + own() < kCount;
-      start_copy<4 * kFloats>(wanted && is_inside, slot + kFirst + own() + i,
+      const bool is_inside = i + kThreads * kFloats <= kCount || i + first_float() < kCount;
+      start_copy<4 * kFloats>(wanted && is_inside, slot + kFirst + first_float() + i,
                               from_.at(position) + i);
     }
   }
 
  private:
   static constexpr int kFloats = kFirst % 4 || kCount % 4 ? 1 : 4;  // In one copy.
-  __device__ static int own() { return threadIdx.x * kFloats; }
+  __device__ static int first_float() { return threadIdx.x * kFloats; }
 
   Stream<const float, kWidth> from_;
 };

@@ -1,8 +1,22 @@
 // The recurrent product, with its weights held on the chip for a whole sequence.
 //
-// A *team* of kLanes neighbouring threads computes kTeamUnits hidden units, with kOutputs sums for
-// each. Every lane takes a share of the vector for all of them, and shuffles then add the shares
-// so that each lane ends with one unit. `Plan.arrange` in plan.py puts the weights in this order.
+// Every step multiplies one matrix by a vector that the step before computed. To read that matrix
+// from memory in each step would take longer than the arithmetic. So a block of threads loads it
+// once, each thread keeps its share in registers, and only the vector passes through shared memory.
+// Weights for which there are no registers lie in shared memory too.
+//
+// The work is divided like this. A *team* of kLanes neighbouring threads, its *lanes*, computes
+// kTeamUnits hidden units, with kOutputs sums for each (one for each gate). In a step:
+//
+// 1. Each lane reads every kLanes-th *chunk* of four floats from the vector, and multiplies those
+//    by its weights. It then holds a partial sum for every one of the team's units.
+// 2. The lanes add their partial sums with shuffles. In each round, a lane sends half of its sums
+// to
+//    a partner and adds what it receives to the other half. After the last round it holds the whole
+//    sums of one unit, whose gates it goes on to compute.
+//
+// For step 2, a lane's k-th unit is the team's unit k XOR lane, so that all lanes keep their first
+// half and send their second. `Plan.arrange` in plan.py puts the weights in this order.
 
 constexpr int kChunks = kVector / (4 * kLanes);
 constexpr int kPieces = kChunks * kTeamUnits * kOutputs;  // A thread's weights, in fours.
@@ -11,14 +25,15 @@ class Product {
  public:
   // `overflow` is shared memory for the weights that do not fit in registers.
   __device__ Product(const float* weights, float4* overflow) : overflow_(overflow + threadIdx.x) {
-    const float4* own = reinterpret_cast<const float4*>(weights) + threadIdx.x;
+    const float4* first_piece = reinterpret_cast<const float4*>(weights) + threadIdx.x;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      if (is_shared(piece)) overflow_[shared_before(piece) * kThreads] = own[piece * kThreads];
+      if (is_shared(piece))
+        overflow_[shared_before(piece) * kThreads] = first_piece[piece * kThreads];
     }
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      if (!is_shared(piece)) held_[piece - shared_before(piece)] = own[piece * kThreads];
+      if (!is_shared(piece)) held_[piece - shared_before(piece)] = first_piece[piece * kThreads];
     }
   }
 
@@ -41,7 +56,6 @@ class Product {
         sums[i] = fmaf(w.w, v.w, fmaf(w.z, v.z, fmaf(w.y, v.y, fmaf(w.x, v.x, sums[i]))));
       }
     }
-    // A lane's k-th unit is k XOR its own, so every lane keeps its first half and sends its second.
 #pragma unroll
     for (int half = kTeamUnits / 2; half > 0; half /= 2) {
 #pragma unroll

@@ -140,13 +140,14 @@ class Checker {
     return t;
   }
 
-  void check_layout(Operand operand, char letter, Index width, Use use) const {
-    const bool has_parts = letter >= '1' && letter <= '9';
-    const Table& t = check(operand, has_parts ? width * (letter - '0') : width, use);
-    const bool is_number = t.kind == kConstant && (letter == 'n' || letter == '?');
-    const Index gates = has_parts || letter == '?' ? 1 : letter - 'a' + 1;
-    require(is_number || (letter != 'n' && t.gates == gates && (gates == 1 || !operand.offset)),
-            "an operand has the wrong layout");
+  void check_layout(Operand operand, Layout layout, Index width, Use use) const {
+    const bool is_side_by_side = layout.order == Layout::kSideBySide;
+    const Table& t = check(operand, is_side_by_side ? width * layout.parts : width, use);
+    bool fits = t.gates == 1;
+    if (layout.order == Layout::kInterleaved) fits = t.gates == layout.parts && !operand.offset;
+    if (layout.order == Layout::kConstantOnly) fits = t.kind == kConstant;
+    if (layout.order == Layout::kPartOrConstant) fits = fits || t.kind == kConstant;
+    require(fits, "an operand has the wrong layout");
   }
 
   void check(const State& s) {
@@ -204,8 +205,8 @@ class Checker {
     require(!is_uniform || op.width == 1, "a vector is written to a number");
     for (Index i = 0; i < count; ++i) {
       const Use use = i < signature.results ? kWrite : kRead;
-      if (signature.layout) {
-        check_layout(operands[i], signature.layout[i], op.width, use);
+      if (signature.layouts) {
+        check_layout(operands[i], signature.layouts[i], op.width, use);
       } else if (signature.form == Form::kElementwise) {
         // A number is computed in every lane, so it reads a whole vector of each operand.
         const bool is_number = !check(operands[i], op.width, use).gates;

@@ -37,8 +37,8 @@ class Linear {
   void prepare(Range bands) const {
     const Range panels = panels_of(bands);
     for (Index v = 2 * panels.begin; bias_ && v < 2 * panels.end; ++v) {
-      const Range own = columns_.outputs(v);
-      store(bias_ + v * kLanes, own.size() ? load(raw_bias_ + own.begin, own.size()) : Vec{});
+      const Range band = columns_.outputs(v);
+      store(bias_ + v * kLanes, band.size() ? load(raw_bias_ + band.begin, band.size()) : Vec{});
     }
     if (reading_ == kPacked) with_weight([&](const auto& w) { w.pack(panels, packed_); });
   }

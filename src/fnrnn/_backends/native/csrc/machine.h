@@ -138,12 +138,12 @@ class Machine {
     for (Index i = code.begin; i < code.end; ++i) {
       const Instruction& op = program_->instructions[i];
       const Signature& signature = kOperations[op.opcode];
-      const Index operands = signature.layout ? 16 : signature.results + signature.arguments;
+      const Index operands = signature.layouts ? 16 : signature.results + signature.arguments;
       cost += kOperandCost * operands * op.width * op.group;
     }
     if (!units) {
       for (Index i = products.begin; i < products.end; ++i) multiply(i, entry, rows, team, is_odd);
-      return team.split(rows, cost, [&](Range own) { execute(code, entry, own, {}, 0); });
+      return team.split(rows, cost, [&](Range share) { execute(code, entry, share, {}, 0); });
     }
     cost = cost / units * kPanel * rows;
     for (Index i = products.begin; i < products.end; ++i) cost += linears_[i].band_cost(rows);
@@ -151,8 +151,8 @@ class Machine {
         ceil_div(units, kPanel), cost,
         [&](Range bands) {
           for (Index i = products.begin; i < products.end; ++i) multiply(i, entry, rows, bands);
-          const Range own{bands.begin * kPanel, std::min(bands.end * kPanel, units)};
-          execute(code, entry, {0, rows}, own, units);
+          const Range band{bands.begin * kPanel, std::min(bands.end * kPanel, units)};
+          execute(code, entry, {0, rows}, band, units);
         },
         is_odd);
   }

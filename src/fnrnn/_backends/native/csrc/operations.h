@@ -1,5 +1,5 @@
-// The instruction set. The plain names are those of fnrnn/_program. One such as `mul_add` is
-// several of them in a row, and has an entry in fusions.py.
+// The instruction set. The plain names are those of _program/elementwise.py. One such as `mul_add`
+// is several of them in a row, and has an entry in fusions.py.
 #pragma once
 
 #include "cells.h"
@@ -39,6 +39,29 @@ namespace fnrnn::FNRNN_ISA {
                        [](Vec a, Vec b) FNRNN_LAMBDA { return __VA_ARGS__; });                  \
     }                                                                                           \
   }
+
+// The operands of the whole cells' instructions, with the results first.
+constexpr Layout side_by_side(Index parts) { return {Layout::kSideBySide, parts}; }
+constexpr Layout kPart = side_by_side(1);
+constexpr Layout kGruGates{Layout::kInterleaved, 3}, kLstmGates{Layout::kInterleaved, 4};
+constexpr Layout kClipBound{Layout::kConstantOnly, 1}, kTermOrZero{Layout::kPartOrConstant, 1};
+
+// h', [the residuals]; the input's product, the state's product, h.
+constexpr Layout kGruStep[] = {kPart, kGruGates, kGruGates, kPart};
+constexpr Layout kGruStepSaving[] = {kPart, side_by_side(4), kGruGates, kGruGates, kPart};
+// The gradients of both products and of h; two terms of the gradient of h', h, the residuals.
+constexpr Layout kGruDerivative[] = {side_by_side(3), side_by_side(3), kPart,          kPart,
+                                     kTermOrZero,     kPart,           side_by_side(4)};
+// h', c', [the residuals]; the input's product, the state's product, c, the bounds on c'.
+constexpr Layout kLstmStep[] = {kPart, kPart,      kLstmGates, kLstmGates,
+                                kPart, kClipBound, kClipBound};
+constexpr Layout kLstmStepSaving[] = {kPart,      kPart, side_by_side(4), kLstmGates,
+                                      kLstmGates, kPart, kClipBound,      kClipBound};
+// The gradients of the products and of c; two terms of the gradient of h', that of c', c, the
+// residuals with c', the bounds on c'.
+constexpr Layout kLstmDerivative[] = {side_by_side(4), kPart,      kPart,
+                                      kTermOrZero,     kPart,      kPart,
+                                      side_by_side(5), kClipBound, kClipBound};
 
 constexpr Signature kOperations[] = {
     FNRNN_QUICK("copy", 1, a),
@@ -97,12 +120,12 @@ constexpr Signature kOperations[] = {
     FNRNN_LIBRARY(pow, 2, a, b),
     FNRNN_LIBRARY(atan2, 2, a, b),
     FNRNN_LIBRARY(cbrt, 1, a),
-    {"gru_step", Form::kElementwise, 1, 3, gru_step<false>, "1cc1"},
-    {"gru_step_saving", Form::kElementwise, 2, 3, gru_step<true>, "14cc1"},
-    {"gru_derivative", Form::kElementwise, 3, 4, gru_derivative, "3311?14"},
-    {"lstm_step", Form::kElementwise, 2, 5, lstm_step<false>, "11dd1nn"},
-    {"lstm_step_saving", Form::kElementwise, 3, 5, lstm_step<true>, "114dd1nn"},
-    {"lstm_derivative", Form::kElementwise, 2, 7, lstm_derivative, "411?115nn"},
+    {"gru_step", Form::kElementwise, 1, 3, gru_step<false>, kGruStep},
+    {"gru_step_saving", Form::kElementwise, 2, 3, gru_step<true>, kGruStepSaving},
+    {"gru_derivative", Form::kElementwise, 3, 4, gru_derivative, kGruDerivative},
+    {"lstm_step", Form::kElementwise, 2, 5, lstm_step<false>, kLstmStep},
+    {"lstm_step_saving", Form::kElementwise, 3, 5, lstm_step<true>, kLstmStepSaving},
+    {"lstm_derivative", Form::kElementwise, 2, 7, lstm_derivative, kLstmDerivative},
     FNRNN_REDUCTION("sum", 1, 0, a + b),
     FNRNN_REDUCTION("mul_sum", 2, 0, a + b),
     FNRNN_REDUCTION("largest", 1, -kInfinity, maximum(a, b)),

@@ -33,8 +33,8 @@ struct Work {
       in_block += size * (wanted + (is_hoisted && (!backward || product.dx.table != kNone)));
       gradients += size * wanted;
       widest = std::max(widest, product.inputs);
-      const Index own = backward ? product.inputs : product.outputs / product.gates;
-      if (!is_hoisted) units = std::max(units, own);
+      const Index width = backward ? product.inputs : product.outputs / product.gates;
+      if (!is_hoisted) units = std::max(units, width);
     }
     for (const Table& table : program.tables)
       block_floats += (table.kind == kBlock) * table.extent();

@@ -142,14 +142,18 @@ struct Operation {
 
 enum class Form { kElementwise, kReduction, kRepeat };
 
+// How an operand of a whole cell's instruction lies. A *part* has the instruction's width.
+struct Layout {
+  enum Order { kSideBySide, kInterleaved, kConstantOnly, kPartOrConstant } order;
+  Index parts;
+};
+
 struct Signature {
   const char* name;
   Form form;
   Index results, arguments;
   decltype(Operation::run) run;
-  // If its operands are not all alike, a letter for each. A digit is so many parts side by side,
-  // 'c' and 'd' are 3 and 4 gates that take turns, 'n' is a constant, and '?' that or one part.
-  const char* layout = nullptr;
+  const Layout* layouts = nullptr;  // One for each operand, if they are not all alike.
 };
 
 }  // namespace fnrnn

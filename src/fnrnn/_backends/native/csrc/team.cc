@@ -93,14 +93,14 @@ struct alignas(128) Slot {
 struct Team::Board {
   explicit Board(Index size) : slots(size) {}
 
-  void help(Index own) {
+  void help(Index member) {
     // The pool has run this at once, on the thread that is to hand out the tasks.
     if (std::this_thread::get_id() == caller) return;
     const FlushSubnormals flush;
     --absent;
-    while (await_task(slots[own])) {
-      slots[own].drain();
-      if (absent > 0 || in_pieces) drain_after(own, static_cast<Index>(slots.size()));
+    while (await_task(slots[member])) {
+      slots[member].drain();
+      if (absent > 0 || in_pieces) drain_after(member, static_cast<Index>(slots.size()));
     }
   }
 
@@ -114,8 +114,8 @@ struct Team::Board {
     return slot.unclaimed > 0 && !slot.has_helper.exchange(true);
   }
 
-  void drain_after(Index own, Index members) {
-    for (Index i = 1; i < members; ++i) slots[(own + i) % members].drain();
+  void drain_after(Index member, Index members) {
+    for (Index i = 1; i < members; ++i) slots[(member + i) % members].drain();
   }
 
   std::vector<Slot> slots;

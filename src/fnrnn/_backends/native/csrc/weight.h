@@ -47,8 +47,8 @@ struct Weight : Columns {
   __attribute__((noinline)) void pack(Index panel, Range block, float* out) const {
     const Range halves[] = {outputs(2 * panel), outputs(2 * panel + 1)};
     for (Index k = block.begin; has_units_last && k < block.end; ++k) {
-      for (const Range& own : halves)
-        store(out, load(row(k) + own.begin, own.size())), out += kLanes;
+      for (const Range& half : halves)
+        store(out, load(row(k) + half.begin, half.size())), out += kLanes;
     }
     for (int i = 0; !has_units_last && i < 2; ++i) transpose(halves[i], block, out + i * kLanes);
   }
@@ -66,11 +66,11 @@ struct Weight : Columns {
       for (Index v = 2 * panels.begin + pass; v < 2 * panels.end; v += stride) {
         const Range vectors{v, std::min(v + 4, 2 * panels.end)};
         for (Index t = 0, row = 0; t < tiling.count; row += tiling.rows(t++)) {
-          const Destination own{c.rows + row, c.add, c.bias};
+          const Destination destination{c.rows + row, c.add, c.bias};
           with_rows<kRowsAtOnce>(tiling.rows(t), [&](auto count) FNRNN_LAMBDA {
-            if (has_units_last) return combine<count>(x + row, vectors, own);
-            if (takes_eight) return dot<1, std::min<Index>(8, kLanes)>(x + row, v, own);
-            dot<count, 4>(x + row, v, own);
+            if (has_units_last) return combine<count>(x + row, vectors, destination);
+            if (takes_eight) return dot<1, std::min<Index>(8, kLanes)>(x + row, v, destination);
+            dot<count, 4>(x + row, v, destination);
           });
         }
       }
@@ -88,11 +88,11 @@ struct Weight : Columns {
     FNRNN_UNROLL for (int i = 0; i < 4; ++i) store(out + i * kPanel, quads[i]);
   }
 
-  void transpose(Range own, Range block, float* out) const {
-    const T* rows = data + (own.size() ? own.begin * depth : 0);
+  void transpose(Range band, Range block, float* out) const {
+    const T* rows = data + (band.size() ? band.begin * depth : 0);
     Index k = block.begin;
     if constexpr (std::is_same_v<T, float>) {
-      for (; own.size() == kLanes && k + 4 <= block.end; k += 4, out += 4 * kPanel) {
+      for (; band.size() == kLanes && k + 4 <= block.end; k += 4, out += 4 * kPanel) {
         transpose_four(rows + k, depth, out);
       }
     }
@@ -101,7 +101,7 @@ struct Weight : Columns {
       alignas(64) float square[kLanes * kLanes], edge[4 * kPanel];
       const Index count = std::min(block.end - k, kLanes);
       for (Index i = 0; i < kLanes; ++i) {
-        store(square + i * kLanes, i < own.size() ? load(rows + i * depth + k, count) : Vec{});
+        store(square + i * kLanes, i < band.size() ? load(rows + i * depth + k, count) : Vec{});
       }
       for (Index j = 0; j < count; j += 4) {
         const bool fits = j + 4 <= count;
@@ -115,10 +115,10 @@ struct Weight : Columns {
   // Vector `v` of the result, kUnits at a time, from a weight that has its units first.
   template <int kRows, int kUnits>
   __attribute__((noinline)) void dot(InRows x, Index v, const Destination& c) const {
-    const Range own = outputs(v);
-    if (!own.size()) return;
+    const Range band = outputs(v);
+    if (!band.size()) return;
     const Index whole = depth / kLanes * kLanes;
-    const T *next = data + own.begin * depth, *last = data + (own.end - 1) * depth;
+    const T *next = data + band.begin * depth, *last = data + (band.end - 1) * depth;
     Vec parts[kRows][kLanes / kUnits];
     for (int part = 0; part < kLanes / kUnits; ++part) {
       const T* w[kUnits];
@@ -142,7 +142,7 @@ struct Weight : Columns {
     for (int i = 0; i < kRows; ++i) {
       float* to = c.rows[i] + v * kLanes;
       const Vec total = sum_each<kUnits, kLanes / kUnits>(parts[i]) + bias;
-      store(to, c.add ? total + load(to, own.size()) : total, own.size());
+      store(to, c.add ? total + load(to, band.size()) : total, band.size());
     }
   }
 

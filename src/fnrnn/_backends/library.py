@@ -1,0 +1,61 @@
+"""Finding and loading the compiled library: the CPU's kernel, and the launcher of the GPU's.
+
+It is loaded with ctypes, so one build serves every Python.
+"""
+
+import ctypes
+import itertools
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+_FILE = "libfnrnn_kernel.so"
+_HANDLERS = {"fnrnn_layer": "cpu", "fnrnn_gelu": "cpu", "fnrnn_cuda": "CUDA"}
+_REMEDY = (
+    "install a C++17 compiler (GCC or Clang), then install fnrnn again with pip's "
+    "--force-reinstall --no-deps --no-cache-dir"
+)
+
+
+class Library(NamedTuple):
+    """A loaded kernel, with the instruction sets that this processor runs, best first."""
+
+    exports: ctypes.CDLL
+    path: Path
+    instruction_sets: tuple[str, ...]
+    opcodes: tuple[str, ...]
+
+
+@cache
+def load() -> Library | str:
+    """The kernel, with its handlers registered, or why there is none."""
+    if chosen := os.environ.get("FNRNN_KERNEL"):
+        path = Path(chosen).absolute()
+    else:
+        # An editable install keeps the sources and the library in different folders.
+        folders = sys.modules[__name__.rpartition(".")[0]].__path__
+        path = next((p for folder in folders if (p := Path(folder, _FILE)).exists()), None)
+        if path is None:
+            return f"fnrnn was installed without its kernels. To get them, {_REMEDY}"
+    try:
+        exports = ctypes.CDLL(str(path))
+        handlers = {name: getattr(exports, name) for name in _HANDLERS}
+        lists = (exports.fnrnn_instruction_set, exports.fnrnn_operation)
+    except (OSError, AttributeError) as error:
+        return f"fnrnn's library of kernels does not load ({error}). To rebuild it, {_REMEDY}"
+    for name, handler in handlers.items():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform=_HANDLERS[name])
+    words = np.ctypeslib.ndpointer(np.int64, flags="CONTIGUOUS")
+    exports.fnrnn_scratch_floats.argtypes = [ctypes.c_char_p, words, ctypes.c_int64]
+    exports.fnrnn_scratch_floats.restype = ctypes.c_int64
+    return Library(exports, path, *map(_listed, lists))
+
+
+def _listed(query: "ctypes._NamedFuncPointer") -> tuple[str, ...]:
+    query.argtypes, query.restype = [ctypes.c_size_t], ctypes.c_char_p
+    return tuple(name.decode() for name in itertools.takewhile(bool, map(query, itertools.count())))

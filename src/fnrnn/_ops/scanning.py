@@ -1,0 +1,128 @@
+"""Running a user's traced step: as a program where it is one, and in a loop where it is not."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fnrnn._backends.loop import running
+from fnrnn._backends.loop.guards import Flow
+from fnrnn._base.types import PyTree, Shape
+from fnrnn._base.undocumented import ClosedJaxpr, Jaxpr
+from fnrnn._engine.masks import Masks
+from fnrnn._engine.spans import Loop, Results, ScanProblem
+from fnrnn._engine.tangents import differentiated_as
+from fnrnn._ops import route, scan_program
+from fnrnn._ops.route import Route
+from fnrnn._tracing.forms import StepForms
+from fnrnn._tracing.step import TracedStep
+from fnrnn._tracing.translation import Translation
+
+
+class ScanConfig(NamedTuple):
+    """The static arguments of a scan. `batch` is that of its masks."""
+
+    loop: Loop
+    batch: Shape
+    checkpoint_every: int | None
+    implementation: str
+
+
+class ScanArrays(NamedTuple):
+    """The arrays of a scan, already checked."""
+
+    init: PyTree
+    xs: PyTree
+    masks: Masks
+
+    def flat(self) -> "ScanArrays":
+        """With a list of leaves for each pytree."""
+        masks = self.masks._replace(reset_state=jax.tree.leaves(self.masks.reset_state) or None)
+        return ScanArrays(jax.tree.leaves(self.init), jax.tree.leaves(self.xs), masks)
+
+    def problem(self, config: ScanConfig) -> ScanProblem:
+        """The scan of these arrays, which must be flat."""
+        masks = self.masks.normalised(config.loop.length)
+        return ScanProblem(config.loop, config.checkpoint_every, self.init, self.xs, masks)
+
+
+class TracedScan:
+    """The scans of one jaxpr of a step. It keeps their compiled programs, for eager calls."""
+
+    def __init__(self, jaxpr: Jaxpr, states: int) -> None:
+        self.forms = StepForms(jaxpr, states)
+        self.flow = functools.cache(Flow.of_step)
+        self._compiled = jax.jit(lambda *arguments: self._run(*arguments), static_argnums=0)
+
+    def route(self, config: ScanConfig, masks: Masks) -> Route:
+        return route.of_step(
+            config.implementation, self.forms, config.loop.length, config.batch, masks.is_ragged
+        )
+
+    def run(self, config: ScanConfig, consts: Sequence[Array], arrays: ScanArrays) -> Results:
+        """The final states and the outputs, from flat arrays.
+
+        As in `lax.scan`, what the step only hands on is returned as it came.
+        """
+        step = self.forms.step()
+        final, ys = self._compiled(config, list(consts), arrays)
+        for index, state in enumerate(step.states):
+            if step.after[index] is state and arrays.masks.resets is None:
+                final[index] = jnp.asarray(arrays.init[index])
+        for index, y in enumerate(step.ys):
+            if y in step.xs and not arrays.masks.is_ragged:
+                ys[index] = jnp.asarray(arrays.xs[step.xs.index(y)])
+        return final, ys
+
+    def _run(self, config: ScanConfig, consts: list[Array], arrays: ScanArrays) -> Results:
+        """Inference and training need different forms. If they differ here, JAX gets both.
+
+        Inference holds its temporaries for a block of steps at a time. Training needs the guards
+        of masked rows, and the chunks of `checkpoint_every`.
+        """
+        chosen, problem = self.route(config, arrays.masks), arrays.problem(config)
+        chosen.check()
+        is_ragged = arrays.masks.is_ragged
+        if isinstance(chosen.step, Translation):
+            flow = self.flow(chosen.step.step, config.batch) if is_ragged else None
+            infer = functools.partial(scan_program.run, chosen, flow, for_gradient=False)
+            train = functools.partial(scan_program.run, chosen, flow, for_gradient=True)
+            has_guards = is_ragged and chosen.step.computes_on_inputs()
+            block_size = scan_program.block_size(chosen, problem)
+        else:
+            step = chosen.step
+            assert isinstance(step, TracedStep)
+            flow = self.flow(step, config.batch) if is_ragged else None
+            infer = functools.partial(running.infer, step, flow)
+            train = functools.partial(running.run, step, flow, hoists=chosen.hoisted is not None)
+            has_guards, block_size = is_ragged, running.block_size(step, problem)
+        is_in_pieces = config.checkpoint_every is not None or block_size is not None
+        if self.forms.has_effects or not (is_in_pieces or has_guards):
+            return train(consts, problem)
+
+        def on_arrays(run: Callable[..., Results], arrays: PyTree) -> Results:
+            consts, init, xs, masks = arrays
+            return run(consts, problem._replace(init=init, xs=xs, masks=masks))
+
+        return differentiated_as(
+            functools.partial(on_arrays, infer),
+            functools.partial(on_arrays, train),
+            (consts, problem.init, problem.xs, problem.masks),
+        )
+
+
+_traced: weakref.WeakKeyDictionary[Jaxpr, TracedScan] = weakref.WeakKeyDictionary()
+
+
+def traced(jaxpr: ClosedJaxpr, states: int) -> TracedScan:
+    """JAX reuses a function's jaxpr, and so eager calls reuse one compiled program.
+
+    The caller keeps `jaxpr` alive while it uses the result.
+    """
+    if jaxpr.jaxpr not in _traced:
+        _traced[jaxpr.jaxpr] = TracedScan(jaxpr.jaxpr, states)
+    return _traced[jaxpr.jaxpr]

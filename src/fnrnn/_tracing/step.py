@@ -1,0 +1,66 @@
+"""A user's step, traced."""
+
+from collections.abc import Sequence
+
+from jax import Array
+
+from fnrnn._base.undocumented import Jaxpr, aval_of
+from fnrnn._tracing.equations import Equation, Replacements, Value, Varies, compute, flatten, needed
+
+
+class TracedStep:
+    """`(consts, states, xs) -> (after, ys)`, all flat. `consts` is what the step closes over.
+
+    It holds none of their arrays, so it serves every call that traces to the same jaxpr.
+
+    Args:
+        jaxpr: Its arguments are the states and then the inputs.
+        calls: The primitives to replace by their bodies.
+
+    Attributes:
+        equations: Those that the results need. With effects, all of them, in their order.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, states: int, calls: frozenset[str]) -> None:
+        types = [aval_of(variable) for variable in jaxpr.invars]
+        self.consts = [Value(aval_of(variable)) for variable in jaxpr.constvars]
+        self.states = [Value(aval, Varies.WITH_STATE) for aval in types[:states]]
+        self.xs = [Value(aval, Varies.WITH_INPUT) for aval in types[states:]]
+        found: list[Equation] = []
+        results = flatten(jaxpr, [*self.states, *self.xs], calls, self.consts, found)
+        self.after, self.ys = results[:states], results[states:]
+        self.equations = found if jaxpr.effects else needed(results)
+
+    def invariants(
+        self,
+        values: Sequence[Value],
+        consts: Sequence[Array],
+        replacements: Replacements | None = None,
+    ) -> list[Array]:
+        """Values that are the same at every step."""
+        return compute(values, dict(zip(self.consts, consts, strict=True)), replacements)
+
+    def of_inputs(
+        self,
+        values: Sequence[Value],
+        consts: Sequence[Array],
+        xs: Sequence[Array],
+        replacements: Replacements | None = None,
+    ) -> list[Array]:
+        """Values that depend on no state, at one step."""
+        given = dict(zip((*self.consts, *self.xs), (*consts, *xs), strict=True))
+        return compute(values, given, replacements)
+
+    def __call__(
+        self,
+        consts: Sequence[Array],
+        states: Sequence[Array],
+        xs: Sequence[Array],
+        replacements: Replacements | None = None,
+    ) -> tuple[list[Array], list[Array]]:
+        """Run it once. Some equations may have a function to call in their place."""
+        given = dict(
+            zip((*self.consts, *self.states, *self.xs), (*consts, *states, *xs), strict=True)
+        )
+        results = compute([*self.after, *self.ys], given, replacements, self.equations)
+        return results[: len(states)], results[len(states) :]

@@ -15,7 +15,7 @@ import pytest
 from flax import nnx
 
 import fnrnn
-from scripts import reference
+from scripts import listing, reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,3 +68,9 @@ def test_links(page):
 
 def test_the_reference_is_current():
     assert reference.PAGE.read_text() == reference.page(), "run scripts/reference.py"
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward", "instructions"])
+def test_the_architecture_page_shows_what_its_step_becomes(stage):
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    assert f"```text\n{listing.example()[stage]}\n```" in page

@@ -170,7 +170,8 @@ def test_small_layer_of_a_big_file_leaves_the_rest_unread(write_big, tmp_path):
     maps, real = [], mmap.mmap
     with mock.patch("mmap.mmap", lambda *a, **k: maps.append(real(*a, **k)) or maps[-1]):
         assert [info.kind for info in fnrnn.list_layers(path)] == ["RNN"]
-        assert_same_layer(fnrnn.load(path, nonlinearity="tanh", strict=False), module)
+        layer = fnrnn.load(path, nonlinearity="tanh", batch_first=module.batch_first, strict=False)
+        assert_same_layer(layer, module)
     assert len(maps) == 2
     assert psutil.Process().memory_info().rss - before < BIG / 10
     path.unlink()

@@ -81,7 +81,7 @@ def test_files_load_without_torch_and_onnx_says_what_to_install(tmp_path):
         (tmp_path / name).write_bytes(data)
     script = """if True:
         import json, pathlib, sys
-        sys.modules["torch"] = sys.modules["onnx"] = sys.modules["safetensors"] = None
+        sys.modules["torch"] = sys.modules["onnx"] = None
         import fnrnn
         results = {}
         for path in pathlib.Path(sys.argv[1]).iterdir():

@@ -45,7 +45,7 @@ def test_a_subclass_is_saved_whole(suffix, tmp_path):
     fnrnn.save(layer, path)
     fnrnn.load_into(other, path)
     assert_close(other(X), layer(X))
-    with pytest.raises(CheckpointError, match=r"also holds 'gain', 'head\.weight', 'head\.bias'"):
+    with pytest.raises(CheckpointError, match=r"also holds 'gain', 'head\.bias', 'head\.weight'"):
         fnrnn.load(path)
     assert_close(fnrnn.load(path, strict=False)(X), fnrnn.GRU.__call__(layer, X))
 

@@ -47,7 +47,7 @@ def test_float64_stays_float64():
     state = torch.nn.GRUCell(2, 3, dtype=torch.float64).state_dict()
     torch.save(state, "wide.pt")
     assert main(["convert", "wide.pt", "a.safetensors"]) == 0
-    assert_same_tensors(fnrnn.read_tensors("a.safetensors"), state)
+    assert_same_tensors(fnrnn.read_tensors("a.safetensors"), dict(sorted(state.items())))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WITHOUT_TORCH = """
 import os, runpy, sys
-sys.modules["torch"] = sys.modules["onnx"] = sys.modules["safetensors"] = None
+sys.modules["torch"] = sys.modules["onnx"] = None
 del sys.argv[0]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")

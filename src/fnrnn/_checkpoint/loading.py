@@ -134,7 +134,7 @@ def load_layer(
 def _refuse_surplus(label: str, contents: Contents, stored: StoredLayer) -> None:
     surplus = stored.surplus
     if others := other_tensors(contents, stored):
-        surplus = f"lies in a module that also holds {_join(list(map(repr, others)), ', ')}"
+        surplus = f"lies in a module that also holds {_join(sorted(map(repr, others)), ', ')}"
     if surplus:
         raise CheckpointError(
             f"{label} {surplus}. To take the standard layer alone, pass strict=False "

@@ -26,7 +26,7 @@ BUILDS = HERE.parents[2] / "build" / "emulation"
 # The tests of the sanitizers set this, in a process that has the sanitizer's library preloaded.
 SANITIZER = os.environ.get("FNRNN_TEST_SANITIZER")
 # A trace holds its kernel, so none may cross into or out of emulation. JAX keys its caches on this.
-_IS_EMULATED = jax.make_user_context(False)
+_COMPILER = jax.make_user_context(None)
 
 
 def build(source, *options):
@@ -73,7 +73,7 @@ def code_for_host(source):
 
 
 @contextlib.contextmanager
-def emulated():
+def emulated(code=code_for_host):
     """Within this, `implementation="cuda"` runs: on a GPU if there is one, else on the CPU."""
     if jax.default_backend() == "gpu":
         yield
@@ -81,7 +81,7 @@ def emulated():
     driver()
     target = replace(cuda.KERNEL.target, platform="cpu", obstacle=lambda: None)
     backend = _backends.on_kernels(cuda.KERNEL._replace(target=target), required=True)
-    with pytest.MonkeyPatch.context() as patch, _IS_EMULATED(True):
+    with pytest.MonkeyPatch.context() as patch, _COMPILER(code):
         patch.setitem(_backends.BACKENDS, "cuda", backend)
-        patch.setattr(compiler, "code", code_for_host)
+        patch.setattr(compiler, "code", code)
         yield

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import fnrnn
-from fnrnn._backends.cuda import compiler
 from tests.backends.cuda import emulation
 from tests.engine.test_transforms import make_params
 
@@ -47,9 +46,11 @@ def test_an_error_of_the_driver_is_an_exception(setting, code, text):
     assert np.isfinite(run(6)[0]).all()
 
 
-def test_code_that_does_not_load_is_an_exception(monkeypatch):
-    monkeypatch.setattr(compiler, "code", lambda source: b"/no such image\0\xff")
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"cuModuleLoadData .* error 200"):
+def test_code_that_does_not_load_is_an_exception():
+    with (
+        emulation.emulated(code=lambda source: b"/no such image\0\xff"),
+        pytest.raises(jax.errors.JaxRuntimeError, match=r"cuModuleLoadData .* error 200"),
+    ):
         run(6)
 
 

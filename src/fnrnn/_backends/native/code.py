@@ -146,6 +146,11 @@ def encode(
     for stage in code.stages:
         products += stage.products
         for instruction in stage.instructions:
+            if instruction.op not in opcodes:
+                raise LookupError(
+                    f"The kernel has no instruction {instruction.op!r}. Add it to kOperations in "
+                    "operations.h if it is not there, and install fnrnn again."
+                )
             opcode = opcodes.index(instruction.op)
             instructions.append([opcode, instruction.width, instruction.group, len(operands)])
             operands += [words([operand]) for operand in instruction.operands]

@@ -62,13 +62,45 @@ def _markdown(paragraph: str) -> str:
     if paragraph.startswith(">>>"):
         return f"```pycon\n{paragraph}\n```"
     if heading in ("Args:", "Attributes:", "Raises:"):
-        items = re.split(r"\n(?=\S)", textwrap.dedent(body))
-        pairs = (" ".join(item.split()).partition(": ") for item in items)
+        pairs = (" ".join(item.split()).partition(": ") for item in _items(paragraph))
         listed = "\n".join(f"- `{name}`: {text}" for name, _, text in pairs)
         return f"Raises:\n\n{listed}" if heading == "Raises:" else listed
     if heading == "Returns:":
         return "Returns: " + " ".join(body.split())
     return paragraph if paragraph.startswith((" ", "- ")) else " ".join(paragraph.split())
+
+
+def _items(paragraph: str) -> list[str]:
+    """The entries of a list such as `Args:`, each with its further lines."""
+    return re.split(r"\n(?= {4}\S)", paragraph)[1:]
+
+
+def _without_repeats(name: str, docstring: str, first_with: dict[str, str]) -> list[str]:
+    """A docstring's paragraphs, less those that an earlier entry has.
+
+    A list of arguments that extends an earlier one keeps only what it adds.
+    """
+    kept, owners = [], []
+    for paragraph in inspect.cleandoc(docstring).split("\n\n"):
+        if (owner := first_with.setdefault(paragraph, name)) != name:
+            owners.append(owner)
+            continue
+        if paragraph.startswith("Args:"):
+            items = _items(paragraph)
+            within = [
+                other
+                for other in first_with
+                if other.startswith("Args:") and set(_items(other)) < set(items)
+            ]
+            base = max(within, key=len, default="")
+            if len(base) > len(paragraph) / 2:
+                owners.append(first_with[base])
+                paragraph = "\n".join(["Args:", *(i for i in items if i not in _items(base))])
+        kept.append(_markdown(paragraph))
+    if owners:
+        listed = " and ".join(f"`{owner}`" for owner in dict.fromkeys(owners))
+        kept.append(f"The rest is as for {listed}.")
+    return kept
 
 
 def page() -> str:
@@ -86,11 +118,7 @@ def page() -> str:
                 call = textwrap.fill(name + signature(value), 100, subsequent_indent="    ")
                 if call != name:
                     parts.append(f"```text\n{call}\n```")
-                paragraphs = inspect.cleandoc(value.__doc__).split("\n\n")
-                owners = [first_with.setdefault(paragraph, name) for paragraph in paragraphs]
-                parts += [_markdown(p) for p in paragraphs if first_with[p] == name]
-                if shared := next((owner for owner in owners if owner != name), None):
-                    parts.append(f"The rest is as for `{shared}`.")
+                parts += _without_repeats(name, value.__doc__, first_with)
     return "\n\n".join(parts) + "\n"
 
 

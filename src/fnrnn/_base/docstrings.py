@@ -12,6 +12,7 @@ from fnrnn._base.signatures import constructor
 
 _Public = TypeVar("_Public", bound=Callable[..., object])
 _WIDTH = 96
+_ADDED_BY_LINEN = ("parent", "name")
 
 
 def with_arguments(
@@ -23,9 +24,7 @@ def with_arguments(
     """
 
     def decorate(public: _Public) -> _Public:
-        names = [
-            name for name in _signature(public).parameters if name not in ("parent", "name")
-        ]  # Linen's
+        names = [name for name in _signature(public).parameters if name not in _ADDED_BY_LINEN]
         entries = [
             textwrap.fill(
                 f"{name}: {meanings[name]}",

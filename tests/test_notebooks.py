@@ -25,6 +25,7 @@ def test_there_are_five():
 
 
 @each_notebook
+@pytest.mark.slow
 def test_it_runs_and_gives_the_stored_kinds_of_output(path):
     """The values themselves differ between machines, so the cells assert what they claim."""
     fresh = execute(path)

@@ -50,6 +50,7 @@ def test_products_cover_fusions_and_cublas():
     assert h100.products(HLO) == {("bf16", "bf16", "f32"), ("f32", "f32", "bf16")}
 
 
+@pytest.mark.slow
 def test_measure_on_the_cpu(tmp_path, capsys):
     output = tmp_path / "new" / "gpu.json"
     small = ["--cpu", "--sizes", *"2234", "--modes=rnn_tanh", "--dtypes=bfloat16", "--unrolls=1"]
@@ -65,6 +66,7 @@ def test_measure_on_the_cpu(tmp_path, capsys):
         assert f" | {name} |" in printed
 
 
+@pytest.mark.slow
 def test_measure_tests_and_times_a_scan(tmp_path):
     output = tmp_path / "gpu.json"
     small = ["--cpu", "--sizes", *"2234", "--modes=gru", "--contenders", *timers.SCANS]

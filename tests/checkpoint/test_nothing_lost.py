@@ -208,7 +208,7 @@ def test_a_cell_with_a_norm_is_no_plain_cell(prefix, write):
 
 def test_nor_is_its_export():
     file = exported(NormedCell(), torch.ones(2, 3), torch.ones(2, 5), dynamo=False)
-    with pytest.raises(CheckpointError, match=r"also holds 'norm\.weight'"):
+    with pytest.raises(CheckpointError, match=r"also holds 'norm\.bias', 'norm\.weight'"):
         fnrnn.load(file)
 
 

@@ -20,6 +20,8 @@ from tests.checkpoint.models import assert_same_layer, assert_same_numbers, asse
 from tests.checkpoint.onnx_models import declare
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 def holding(module, state, prefix):
     module.load_state_dict({name: state[prefix + name] for name in module.state_dict()})

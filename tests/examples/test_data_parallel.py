@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -61,6 +62,7 @@ def losses(output):
     return {int(n): float(loss) for n, loss in re.findall(r"step (\d+) loss (\S+)\n", output)}
 
 
+@pytest.mark.slow
 def test_two_processes_killed_and_restarted_match_one(tmp_path):
     before = ""
     with running(tmp_path / "two", 1_000_000, 2) as processes:

@@ -7,6 +7,7 @@ from examples import read_digits
 from examples.read_digits import BLANK, decode
 
 
+@pytest.mark.slow
 def test_it_learns_to_read_digits_that_it_has_not_seen(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["read_digits.py"])
     read_digits.main()

@@ -1,10 +1,12 @@
 import re
 
 import jax
+import pytest
 
 from examples import recurrent_ppo
 
 
+@pytest.mark.slow
 def test_both_agents_learn_to_remember(capsys, monkeypatch):
     monkeypatch.setattr(recurrent_ppo, "SEEDS", 2)
     with jax.numpy_rank_promotion("allow"):

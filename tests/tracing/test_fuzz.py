@@ -27,6 +27,7 @@ def test_random_steps_with_hazards(seed):
 
 
 @pytest.mark.xdist_group("driver")
+@pytest.mark.slow
 def test_random_steps_under_address_sanitizer():
     with fuzz.sanitized() as driver:
         for seed in (2, 5, 8, *THREADED):

@@ -35,6 +35,7 @@ with emulation.emulated():
     ],
     ids=["a missing barrier", "a step too many"],
 )
+@pytest.mark.slow
 def test_the_kernel_is_clean_and_a_fault_is_caught(sanitizer, runtime, fault, report):
     # Python is not linked to the C++ library, whose exceptions the sanitizer must find at once.
     preloaded = [

@@ -18,7 +18,7 @@ from tests.backends.native import driver as drivers
 from tests.backends.native import weights
 from tests.oracle import Case
 
-pytestmark = pytest.mark.xdist_group("driver")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("driver")]
 
 FEATURES = {"bidirectional": True, "lengths": True, "resets": True}
 CASES = [

@@ -10,7 +10,7 @@ from tests.backends.native import driver as drivers
 from tests.backends.native import weights
 from tests.oracle import Case
 
-pytestmark = pytest.mark.xdist_group("team")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("team")]
 
 HABITS = ["threads", "inline", "blocking", "late", "dropped", "mixed"]
 BY_ROWS = Case("gru", 3, 130, 9, 37, bidirectional=True, lengths=True)

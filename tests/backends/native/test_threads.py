@@ -78,6 +78,7 @@ def test_a_thread_count_cannot_multiply_the_memory(monkeypatch, mode, sizes):
         assert temporaries("native") <= bound, count
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     """It begins with the calls that could fill XLA's queue with helpers that never start."""
     command = [sys.executable, "-m", "benchmarks.cpu.soak", "--seconds", "3"]

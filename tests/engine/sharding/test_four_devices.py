@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_on_a_mesh():
     checks = Path(__file__).with_name("on_a_mesh.py")
     result = subprocess.run(

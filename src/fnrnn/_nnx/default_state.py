@@ -4,7 +4,7 @@ It is the layer's `initial_h`, and an LSTM's `initial_c`. Each is shaped like it
 with one row for any batch or a row for each sequence of one batch.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +36,7 @@ def for_input(layer: Any, input: SequenceInput) -> PyTree:
         return None
     if _packing.is_packed(input):
         return for_batch(layer, int(input.batch_sizes[0]))
-    shape = np.shape(input)
+    shape = np.shape(cast(Array, input))
     return for_batch(layer, shape[0 if layer.batch_first else 1] if len(shape) > 2 else None)
 
 

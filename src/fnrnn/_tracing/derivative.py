@@ -16,6 +16,7 @@ multiplied by the node's slope, and that may be infinite or NaN.
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -30,6 +31,8 @@ from fnrnn._tracing import rowwise
 # The operations that have their slope as one instruction, which reads the result or the argument.
 _SLOPES_FROM_RESULT = {"logistic": "d_logistic", "tanh": "d_tanh"}
 _SLOPES_FROM_ARGUMENT = {"gelu": "d_gelu", "gelu_tanh": "d_gelu_tanh"}
+# Their slopes at zero. The newest JAX's rules for these cast bits, which no kernel does.
+_ERROR_FUNCTIONS = {"erf": 2 / math.sqrt(math.pi), "erfc": -2 / math.sqrt(math.pi)}
 
 
 def gradients(graph: Graph, seeds: Sequence[tuple[View, View | None]]) -> dict[Node, View]:
@@ -144,4 +147,6 @@ def _to_the_greater(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
 
 @functools.cache
 def _rule(op: str) -> Callable[..., tuple[Array, ...]]:
+    if op in _ERROR_FUNCTIONS:
+        return lambda g, x: (_ERROR_FUNCTIONS[op] * (g * jnp.exp(-(x * x))),)
     return lambda g, *args: jax.vjp(OPERATIONS[op], *args)[1](g)

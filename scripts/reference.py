@@ -3,7 +3,7 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,15 @@ def _items(paragraph: str) -> list[str]:
     return re.split(r"\n(?= {4}\S)", paragraph)[1:]
 
 
+def _list_extended_by(paragraph: str, earlier: Iterable[str]) -> str | None:
+    """The longest earlier list of arguments that makes up over half of this one."""
+    if not paragraph.startswith("Args:"):
+        return None
+    items = set(_items(paragraph))
+    within = [p for p in earlier if p.startswith("Args:") and set(_items(p)) < items]
+    return max((p for p in within if len(p) > len(paragraph) / 2), key=len, default=None)
+
+
 def _without_repeats(name: str, docstring: str, first_with: dict[str, str]) -> list[str]:
     """A docstring's paragraphs, less those that an earlier entry has.
 
@@ -84,22 +93,14 @@ def _without_repeats(name: str, docstring: str, first_with: dict[str, str]) -> l
     for paragraph in inspect.cleandoc(docstring).split("\n\n"):
         if (owner := first_with.setdefault(paragraph, name)) != name:
             owners.append(owner)
-            continue
-        if paragraph.startswith("Args:"):
-            items = _items(paragraph)
-            within = [
-                other
-                for other in first_with
-                if other.startswith("Args:") and set(_items(other)) < set(items)
-            ]
-            base = max(within, key=len, default="")
-            if len(base) > len(paragraph) / 2:
-                owners.append(first_with[base])
-                paragraph = "\n".join(["Args:", *(i for i in items if i not in _items(base))])
-        kept.append(_markdown(paragraph))
+        elif base := _list_extended_by(paragraph, first_with):
+            owners.append(first_with[base])
+            added = [item for item in _items(paragraph) if item not in _items(base)]
+            kept.append(_markdown("\n".join(["Args:", *added])))
+        else:
+            kept.append(_markdown(paragraph))
     if owners:
-        listed = " and ".join(f"`{owner}`" for owner in dict.fromkeys(owners))
-        kept.append(f"The rest is as for {listed}.")
+        kept.append(f"The rest is as for `{owners[0]}`.")
     return kept
 
 

@@ -11,7 +11,7 @@ from fnrnn._backends.cuda.rowwise import _EXPRESSIONS
 from fnrnn._backends.native import setup
 from fnrnn._program.elementwise import OPERATIONS, PRIMITIVES
 from fnrnn._tracing.primitives import POINTWISE
-from tests.backends.native.test_fusions import arity
+from tests.program.operations import arity
 from tests.tolerance import assert_close
 
 
@@ -42,7 +42,7 @@ def test_every_operation_is_known_to_keep_rows_apart():
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_an_operation_and_its_gradient(name, implementation):
     rng = np.random.default_rng(0)
-    init = tuple(rng.uniform(0.1, 0.9, (arity(name), 3, 19)).astype(np.float32))
+    init = tuple(rng.uniform(0.1, 0.9, (arity(PRIMITIVES[name]), 3, 19)).astype(np.float32))
 
     def step(state, _):
         return tuple(part * 0.9 for part in state), PRIMITIVES[name](*state)

@@ -16,6 +16,7 @@ from jax.nn import sigmoid
 
 import fnrnn
 from fnrnn._program.elementwise import PRIMITIVES
+from tests.program.operations import arity
 from tests.tolerance import assert_close
 
 
@@ -100,21 +101,6 @@ def no_input(b, i, h):
 
 
 def every_operation(b, i, h):
-    binary = (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "max",
-        "min",
-        "pow",
-        "rem",
-        "atan2",
-        "lt",
-        "le",
-        "eq",
-        "ne",
-    )
     positive = ("div", "pow", "rem", "sqrt", "rsqrt", "log", "log1p")
 
     def f(params, h, x):
@@ -123,7 +109,7 @@ def every_operation(b, i, h):
         for name, function in PRIMITIVES.items():
             operands = (a, jnp.minimum(a, b) if name in ("le", "eq", "ne") else b)
             operands = [0.5 + sigmoid(v) for v in operands] if name in positive else operands
-            ys[name] = function(*operands[: 1 + (name in binary)])
+            ys[name] = function(*operands[: arity(function)])
         ys["cbrt"] = lax.cbrt(jnp.where(a > 0, a + 1, a - 1))
         return jnp.tanh(a) / 3, ys
 

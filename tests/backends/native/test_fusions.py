@@ -3,7 +3,6 @@
 An expression is an operation and its arguments, each an expression or None for a fresh operand.
 """
 
-import inspect
 import itertools
 from functools import partial
 
@@ -20,6 +19,7 @@ from fnrnn._program.elementwise import OPERATIONS
 from fnrnn._program.graph import Graph
 from fnrnn._program.program import Program
 from tests.compiling import quickly
+from tests.program.operations import arity
 
 WIDTH = 19
 REDUCTIONS = {"sum": partial(jnp.sum, keepdims=True), "largest": partial(jnp.max, keepdims=True)}
@@ -30,23 +30,16 @@ FUSING = sorted(
 )
 
 
-def arity(op):
-    parameters = inspect.signature(FUNCTIONS[op]).parameters.values()
-    if isinstance(FUNCTIONS[op], jnp.ufunc):
-        return FUNCTIONS[op].nin
-    return sum(p.default is p.empty for p in parameters)
-
-
 def alone(op):
-    return (op, *[None] * arity(op))
+    return (op, *[None] * arity(FUNCTIONS[op]))
 
 
 def around(op, inners):
     """`op`, with each of `inners` as each of its arguments."""
     return [
-        (op, *(inner if index == side else None for index in range(arity(op))))
+        (op, *(inner if index == side else None for index in range(arity(FUNCTIONS[op]))))
         for inner in inners
-        for side in range(arity(op))
+        for side in range(arity(FUNCTIONS[op]))
     ]
 
 
@@ -57,7 +50,11 @@ def pairs(outer):
 def triples(outer):
     singles = list(map(alone, FUSING))
     chains = around(outer, [pair for middle in FUSING for pair in around(middle, singles)])
-    forks = [(outer, *two) for two in itertools.product(singles, repeat=2) if arity(outer) == 2]
+    forks = [
+        (outer, *two)
+        for two in itertools.product(singles, repeat=2)
+        if arity(FUNCTIONS[outer]) == 2
+    ]
     return chains + forks
 
 

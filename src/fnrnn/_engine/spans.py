@@ -33,21 +33,34 @@ class Loop(NamedTuple):
 
 
 class ScanProblem(NamedTuple):
-    """A scan over flat lists of states and inputs. Its `masks` are normalised, with time first."""
+    """A scan over flat lists of states and inputs. Its `masks` are normalised, with time first.
+
+    If it is a span of a longer one in reverse, `waiting` has the rows whose restart is still due.
+    """
 
     loop: Loop
     checkpoint_every: int | None
     init: list[Array]
     xs: list[Array]
     masks: Masks
+    waiting: Array | None = None
 
 
 class Span(NamedTuple):
-    """Some of a scan's steps, with their masks prepared for the whole batch."""
+    """Some of a scan's steps, with their masks prepared for the whole batch.
+
+    It also has the masks as they were `given`, and what was `waiting` as in `ScanProblem`.
+    """
 
     loop: Loop
     xs: list[Array]
     masks: Prepared
+    given: Masks
+    waiting: Array | None
+
+    def problem(self, init: list[Array]) -> ScanProblem:
+        """A scan over just these steps."""
+        return ScanProblem(self.loop, None, init, self.xs, self.given, self.waiting)
 
     @property
     def valid(self) -> Array | None:
@@ -125,8 +138,8 @@ def in_blocks(run: RunSpan, size: int | None, problem: ScanProblem) -> Results:
 
 
 def _at_once(run: RunSpan, problem: ScanProblem) -> Results:
-    masks, _ = _prepare(problem.masks, problem.loop, waiting=None)
-    return run(problem.init, Span(problem.loop, problem.xs, masks))
+    masks, _ = _prepare(problem.masks, problem.loop, problem.waiting)
+    return run(problem.init, Span(problem.loop, problem.xs, masks, problem.masks, problem.waiting))
 
 
 def _as_chunks(run: RunSpan, problem: ScanProblem) -> tuple[chunks.Chunk, _Carry, PyTree]:
@@ -138,12 +151,13 @@ def _as_chunks(run: RunSpan, problem: ScanProblem) -> tuple[chunks.Chunk, _Carry
         short, lengths = loop._replace(length=len(counter)), whole.lengths
         if lengths is not None:
             lengths = jnp.clip(lengths - start, 0, short.length)
-        masks, waiting = _prepare(Masks(lengths, mask, resets), short, waiting)
-        state, ys = run(state, Span(short, xs, masks))
-        return (state, waiting), ys
+        given = Masks(lengths, mask, resets)
+        masks, still_waiting = _prepare(given, short, waiting)
+        state, ys = run(state, Span(short, xs, masks, given, waiting))
+        return (state, still_waiting), ys
 
-    waiting = None
-    if loop.reverse and whole.resets is not None:
+    waiting = problem.waiting
+    if waiting is None and loop.reverse and whole.resets is not None:
         # Like a real one, so that it is sharded as it will be.
         waiting = jnp.zeros_like(whole.resets_at_first_real(otherwise=False))
     counter = jnp.zeros((loop.length, 0))  # It tells a span's length, even with no inputs.

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,10 +10,9 @@ from jax import Array
 
 from fnrnn._base import undocumented
 from fnrnn._base.undocumented import ClosedJaxpr, aval_of
-from fnrnn._engine.spans import Loop, Results
+from fnrnn._engine.spans import Results
 from fnrnn._ops.route import EFFECTS, Route
 from fnrnn._ops.scan import ScanCall, prepare
-from fnrnn._tracing.counters import Counters, counters_of
 from fnrnn._tracing.loops import Rewriter, Run, Scan
 
 
@@ -77,14 +76,14 @@ def _plan(scan: Scan, options: Options) -> Plan:
     routes: list[Route] = []
 
     def replacement(*operands: Array) -> list[Array] | None:
-        call, results_from = _as_call(scan, options, counters_of(scan), operands)
+        call = _as_call(scan, options, operands)
         routes.append(call.route)
         if not _gains(routes[0]):
             if options.checkpoint_every is None:
                 return None
-            in_chunks = options._replace(implementation="reference")
-            call, results_from = _as_call(scan, in_chunks, None, operands)
-        return results_from(*call.run())
+            call = _as_call(scan, options._replace(implementation="reference"), operands)
+        final, ys = call.run()
+        return [*final, *ys]
 
     jaxpr = jax.make_jaxpr(replacement)(*map(aval_of, scan.equation.invars))
     if not jaxpr.out_avals:
@@ -96,36 +95,15 @@ def _plan(scan: Scan, options: Options) -> Plan:
     return Plan(routes[0], jax.jit(accelerated_scan))
 
 
-def _as_call(
-    scan: Scan, options: Options, counters: Counters | None, operands: Sequence[Array]
-) -> tuple[ScanCall, Callable[[list[Array], list[Array]], list[Array]]]:
-    """A call of `fnrnn.scan`, and a function from its results to those of the equation."""
+def _as_call(scan: Scan, options: Options, operands: Sequence[Array]) -> ScanCall:
+    """The call of `fnrnn.scan` that equals the scan."""
     consts, init, xs = scan.split(operands)
-    loop = Loop(*undocumented.scan_settings(scan.equation))
-    places, last, at_each_step = [], [], []
-    if counters:
-        places = counters.places
-        last, at_each_step = loop(
-            lambda now, x: (counters.advance(consts, now, x), now), [init[i] for i in places], xs
-        )
 
-    def states_in(carries: list[Array]) -> list[Array]:
-        return [carry for index, carry in enumerate(carries) if index not in places]
+    def step(carries: list[Array], x: list[Array]) -> Results:
+        results = undocumented.evaluate(scan.body, scan.body.consts, *consts, *carries, *x)
+        return results[: len(init)], results[len(init) :]
 
-    def carries_of(states: list[Array], counted: list[Array]) -> list[Array]:
-        carries = list(states)
-        for index, counter in zip(places, counted, strict=True):
-            carries.insert(index, counter)
-        return carries
-
-    def step(states: list[Array], now: tuple[list[Array], list[Array]]) -> Results:
-        x, counted = now
-        arguments = (*consts, *carries_of(states, counted), *x)
-        results = undocumented.evaluate(scan.body, scan.body.consts, *arguments)
-        return states_in(results[: len(init)]), results[len(init) :]
-
-    call = prepare(step, states_in(init), (xs, at_each_step), *loop, **options._asdict())
-    return call, lambda states, ys: [*carries_of(states, last), *ys]
+    return prepare(step, init, xs, *undocumented.scan_settings(scan.equation), **options._asdict())
 
 
 def _gains(route: Route) -> bool:

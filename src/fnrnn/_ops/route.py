@@ -13,19 +13,17 @@ import numpy as np
 
 from fnrnn._backends import BACKENDS, Backend, on_kernels, unsupported_jax
 from fnrnn._backends.loop import hoisting
-from fnrnn._base.types import Shape
 from fnrnn._engine.kernel import Kernel
+from fnrnn._ops.speed import why_xla_is_faster
 from fnrnn._program.graph import Node, order
 from fnrnn._program.program import Matrix, Program
 from fnrnn._tracing.causes import Cause
 from fnrnn._tracing.cells import BuiltIn
 from fnrnn._tracing.forms import StepForms
+from fnrnn._tracing.parts import MaskKinds, Parts
 from fnrnn._tracing.primitives import CALLS, KERNELS
 from fnrnn._tracing.step import TracedStep
-from fnrnn._tracing.translation import Translation
 
-# With narrower states and products, the kernel's vectors are mostly empty.
-_LEAST_WIDTH = 4
 _GIVEN_TO_REFERENCE = "a step that was given to the reference"
 EFFECTS = Cause("a step with effects", "Return the values in y, and print them after the scan.")
 
@@ -54,7 +52,7 @@ class Route:
 
     asked: str
     dtype: np.dtype | None
-    step: BuiltIn | Translation | TracedStep | None = None
+    step: BuiltIn | Parts | TracedStep | None = None
     refusal: str | None = None
     hoisted: tuple[int, int] | None = None
     causes: tuple[Cause, ...] = ()
@@ -62,7 +60,9 @@ class Route:
     @property
     def program(self) -> Program | None:
         """It is made on first use. So `reference` makes none, and a breakpoint sees real steps."""
-        return self.step.program if isinstance(self.step, BuiltIn | Translation) else None
+        if isinstance(self.step, Parts):
+            return self.step.translation.program
+        return self.step.program if isinstance(self.step, BuiltIn) else None
 
     def check(self) -> None:
         """Raise if the user named a kernel that declines the call."""
@@ -93,7 +93,7 @@ class Route:
             kernels = [b.kernel for b in BACKENDS.values() if b.kernel and b.kernel.is_automatic]
             able = [kernel for kernel in kernels if not self._why_declined(kernel)]
             return BACKENDS["xla"] if unsupported_jax() else on_kernels(*able, required=False)
-        if self.asked == "xla" and isinstance(self.step, Translation):
+        if self.asked == "xla" and isinstance(self.step, Parts):
             return on_kernels(required=False)
         return BACKENDS[self.asked]
 
@@ -133,7 +133,7 @@ class Route:
     def describe(self) -> str:
         """What became of a user's step."""
         if self.program:
-            return _describe_program(self.program)
+            return _describe_program(self.program) + _describe_parts(self.step)
         if self.hoisted is None:
             return "lax.scan, with nothing moved"
         counts = zip(self.hoisted, ("input product", "weight gradient"), strict=True)
@@ -164,15 +164,15 @@ def before_tracing(asked: str, is_plain: bool) -> Route | None:
     return None
 
 
-def of_step(asked: str, forms: StepForms, length: int, batch: Shape, is_ragged: bool) -> Route:
-    """The route of a scan over `length` steps, whose masks have this `batch`."""
-    translation = _translation(asked, forms, length, batch)
-    if isinstance(translation, Translation):
-        return Route(asked, translation.program.graph.dtype, translation)
+def of_step(asked: str, forms: StepForms, length: int, masks: MaskKinds) -> Route:
+    """The route of a scan over `length` steps."""
+    found = _parts(asked, forms, length, masks)
+    if isinstance(found, Parts):
+        return Route(asked, found.translation.program.graph.dtype, found)
     may_hoist = not forms.has_effects and asked != "reference"
     # The loop keeps the user's `jax.checkpoint`, and runs the step as written unless masks or
     # hoisting must look inside its calls.
-    if is_ragged:
+    if masks.is_ragged:
         step = forms.step(CALLS | KERNELS)
     elif may_hoist and any(hoisting.moved(forms.step(CALLS), length)):
         step = forms.step(CALLS)
@@ -182,38 +182,25 @@ def of_step(asked: str, forms: StepForms, length: int, batch: Shape, is_ragged: 
     if may_hoist:
         products, weight_gradients = hoisting.moved(step, length)
         hoisted = len(products), len(weight_gradients)
-    return Route(asked, None, step, translation[0].what, hoisted, causes=tuple(translation))
+    return Route(asked, None, step, found[0].what, hoisted, causes=tuple(found))
 
 
-def _translation(
-    asked: str, forms: StepForms, length: int, batch: Shape
-) -> Translation | list[Cause]:
-    """The program that runs, or why a loop does."""
+def _parts(asked: str, forms: StepForms, length: int, masks: MaskKinds) -> Parts | list[Cause]:
+    """The parts that run, or why a loop does."""
     if forms.has_effects:
         return [EFFECTS]
     if asked == "reference":
         return [Cause(_GIVEN_TO_REFERENCE)]
     if length == 0:
         return [Cause("a sequence with no steps")]
-    translation = forms.translation(batch)
-    if not isinstance(translation, Translation):
-        return translation
-    if not isinstance(length, int) and translation.computes_on_inputs():
-        return [Cause("work on the inputs of a sequence of symbolic length")]
-    if asked == "auto" and (reason := _why_xla_is_faster(translation)):
+    parts = forms.parts(masks)
+    if not isinstance(parts, Parts):
+        return parts
+    if not isinstance(length, int) and (parts.readout or parts.translation.computes_on_inputs()):
+        return [Cause("work on the inputs or the outputs of a sequence of symbolic length")]
+    if asked == "auto" and (reason := why_xla_is_faster(parts)):
         return [Cause(reason)]
-    return translation
-
-
-def _why_xla_is_faster(translation: Translation) -> str | None:
-    program, rank = translation.program, len(translation.batch)
-    # A step with no product, or one that leaves the kernel's vectors empty.
-    widths = [max(matrix.inputs, matrix.outputs // 4) for matrix in program.matrices]
-    if not widths or max(*widths, *program.states) < _LEAST_WIDTH:
-        return "a step with so little in its products that XLA's own loop is faster"
-    if any(any(state.aval.sharding.spec[rank:]) for state in translation.step.states):
-        return "a state that is sharded by its features, which each device would have to gather"
-    return None
+    return parts
 
 
 def _describe_program(program: Program) -> str:
@@ -232,7 +219,24 @@ def _describe_program(program: Program) -> str:
     )
 
 
+def _describe_parts(step: object) -> str:
+    """What JAX computes beside a program."""
+    if not isinstance(step, Parts):
+        return ""
+    before = step.counters and _counted(len(step.counters.states), "counter")
+    after = ["a readout"] if step.readout else []
+    after += (
+        [_counted(len(step.totals.states), "total")] if step.totals and step.totals.states else []
+    )
+    after += ["a loop"] if step.totals and not step.totals.states else []
+    clauses = [f"{before} before it"] if before else []
+    clauses += [f"{' and '.join(after)} after it"] if after else []
+    return f"; JAX computes {', and '.join(clauses)}" if clauses else ""
+
+
 def _describe_matrix(matrix: Matrix) -> str:
+    if matrix.entries:
+        return f"{matrix.inputs} of {matrix.entries} embeddings"
     heads = f" by {matrix.heads} heads" if matrix.heads > 1 else ""
     operand = "" if matrix.source is None else " of the input"
     return f"{matrix.inputs}→{matrix.outputs}{heads}{operand}"

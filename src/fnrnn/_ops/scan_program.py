@@ -21,10 +21,13 @@ from fnrnn._engine.problem import Inputs, Layer, Linear
 from fnrnn._engine.sharding import broadcast_like, shard_like, vary_together
 from fnrnn._engine.spans import Results, ScanProblem, Span
 from fnrnn._ops.route import Route
+from fnrnn._tracing import components
 from fnrnn._tracing.custom import to_rows
 from fnrnn._tracing.equations import Value, needed, size_in_bytes
+from fnrnn._tracing.feeds import Feed
+from fnrnn._tracing.parts import Parts
 from fnrnn._tracing.products import join
-from fnrnn._tracing.translation import Feed, Translation
+from fnrnn._tracing.translation import Translation
 
 # In training, the program's sequences are kept anyway. What JAX makes on the way to them is held
 # for a block at a time if it is so many times larger.
@@ -41,7 +44,10 @@ def block_size(route: Route, problem: ScanProblem) -> int | None:
         for feed in translation.sequences
         if not _is_read_in_place(translation, feed)
     )
-    copied += sum(4 * y.aval.size for y in step.ys if y.aval.dtype != program.graph.dtype)
+    outputs = zip(step.ys, translation.batch_axes[len(step.states) :], program.outputs, strict=True)
+    copied += row_bytes * sum(
+        view.width for y, axes, view in outputs if not _lies_as_rows(translation, y, axes)
+    )
     copied += spans.flag_bytes(problem.masks)
     if not translation.sequences:  # A sequence of zeros tells the number of steps.
         copied += row_bytes
@@ -68,11 +74,11 @@ def run(
     step, program, batch_shape = translation.step, translation.program, translation.batch_shape
     dtype, loop = program.graph.dtype, problem.loop
 
-    def as_rows(leaves: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda a: a.reshape(*batch_shape, a.size // math.prod(batch_shape)).astype(dtype),
-            leaves,
-        )
+    count = len(step.states)
+    state_axes, output_axes = translation.batch_axes[:count], translation.batch_axes[count:]
+
+    def as_rows(leaves: list[Array] | None) -> PyTree:
+        return leaves and list(map(partial(_as_rows, translation), leaves, state_axes))
 
     # Only the batch is sharded, as the first state has it.
     state, axes = as_rows(problem.init), range(len(batch_shape))
@@ -89,7 +95,7 @@ def run(
         _laid_out(translation, feed, fixed[feed.value]) for feed in translation.invariants
     ]
     invariants = [broadcast_like(array, batch_shape, model, of_row) for array in invariants]
-    weights = shard_like([join(pieces, fixed) for pieces in translation.weights], model, {})
+    weights = shard_like([join(pieces, fixed, dtype) for pieces in translation.weights], model, {})
     of_inputs = _input_work(translation, guards, consts, problem, for_gradient)
 
     backend = route.backend()
@@ -115,9 +121,9 @@ def run(
         repeats = -(-loop.length // short.length) if isinstance(loop.length, int) else 1
         layer = Layer(program, (loop.reverse,), time_axis=0, repeats=repeats)
         ys, (final,) = backend.run(layer, vary_together(inputs))
-        return list(final), [
-            _as_typed(y, v, short.length) for y, v in zip(ys, step.ys, strict=True)
-        ]
+        return list(final), list(
+            map(partial(_as_typed, steps=(short.length,)), ys, step.ys, output_axes)
+        )
 
     # Inside `shard_map`, a loop's state must vary from the start as it will in the end.
     spanned = problem._replace(init=vary_together((state, consts, problem.xs, problem.masks))[0])
@@ -125,12 +131,12 @@ def run(
         final, ys = spans.checkpointed(run_span, spanned)
     else:
         final, ys = spans.in_blocks(run_span, block_size(route, problem), spanned)
-    return [_as_typed(a, v) for a, v in zip(final, step.after, strict=True)], ys
+    return list(map(_as_typed, final, step.after, state_axes)), ys
 
 
 def _translation_of(route: Route) -> Translation:
-    assert isinstance(route.step, Translation)
-    return route.step
+    assert isinstance(route.step, Parts)
+    return route.step.translation
 
 
 def _input_work(
@@ -185,24 +191,39 @@ def _hoisted_bytes(translation: Translation) -> int:
 
 def _is_read_in_place(translation: Translation, feed: Feed) -> bool:
     """Whether a sequence of the program is an input as it lies in memory."""
-    aval, width = feed.value.aval, feed.features.stop - feed.features.start
-    leading = tuple(axis for axis, size in enumerate(translation.batch) if size != 1)
+    width = feed.features.stop - feed.features.start
     return (
         feed.value.producer is None
-        and (feed.batch_axes or ()) == leading
-        and aval.size == math.prod(translation.batch_shape) * width
-        and aval.dtype == translation.program.graph.dtype
+        and feed.value.aval.size == math.prod(translation.batch_shape) * width
+        and _lies_as_rows(translation, feed.value, feed.batch_axes or ())
+    )
+
+
+def _lies_as_rows(translation: Translation, value: Value, batch_axes: tuple[int, ...]) -> bool:
+    """Whether a program can read or write a value with no copy."""
+    long_axes = tuple(axis for axis, size in enumerate(value.aval.shape) if size != 1)
+    is_leading = batch_axes == long_axes[: len(batch_axes)]
+    return is_leading and value.aval.dtype == translation.program.graph.dtype
+
+
+def _as_rows(translation: Translation, state: Array, batch_axes: tuple[int, ...]) -> Array:
+    """A state as the program has it."""
+    state, dtype = jnp.asarray(state), translation.program.graph.dtype
+    parts = (components.component(state, i, dtype) for i in range(components.count(state.dtype)))
+    return jnp.concatenate(
+        [to_rows(p, batch_axes, translation.batch_shape, dtype) for p in parts], -1
     )
 
 
 def _laid_out(translation: Translation, feed: Feed, array: Array, *steps: int) -> Array:
     """A sequence or an invariant. What all rows share has a size of 1 on each batch axis."""
     dtype, batch_shape = translation.program.graph.dtype, translation.batch_shape
+    array = components.component(array, feed.component, dtype)
     if feed.batch_axes:
         axes = (*range(len(steps)), *(axis + len(steps) for axis in feed.batch_axes))
         return to_rows(array, axes, (*steps, *batch_shape), dtype)[..., feed.features]
     shape = (*steps, *[1] * len(batch_shape), feed.value.aval.size)
-    return jnp.reshape(array, shape).astype(dtype)[..., feed.features]
+    return jnp.reshape(array, shape)[..., feed.features]
 
 
 def _over_batch(translation: Translation, mask: Array | None, *steps: int) -> Array | None:
@@ -214,10 +235,16 @@ def _over_batch(translation: Translation, mask: Array | None, *steps: int) -> Ar
     return mask.reshape((*steps, *translation.batch_shape))
 
 
-def _as_typed(array: Array, value: Value, *steps: int) -> Array:
+def _as_typed(
+    array: Array, value: Value, batch_axes: tuple[int, ...], steps: tuple[int, ...] = ()
+) -> Array:
     """A result, in the shape, dtype and sharding that the step gave it."""
     aval = value.aval
-    array = array.reshape((*steps, *aval.shape)).astype(aval.dtype)
+    array = components.joined(jnp.split(array, components.count(aval.dtype), -1), aval.dtype)
+    features = [size for axis, size in enumerate(aval.shape) if axis not in batch_axes]
+    array, first = array.reshape((*array.shape[:-1], *features)), len(steps)
+    places = [first + axis for axis in batch_axes]
+    array = jnp.moveaxis(array, range(first, first + len(places)), places)
     array = undocumented.weakly_typed(array) if aval.weak_type else array
     if not aval.sharding.mesh.explicit_axes:
         return array

@@ -16,11 +16,11 @@ from fnrnn._base.undocumented import ClosedJaxpr, Jaxpr
 from fnrnn._engine.masks import Masks
 from fnrnn._engine.spans import Loop, Results, ScanProblem
 from fnrnn._engine.tangents import differentiated_as
-from fnrnn._ops import labels, route, scan_program
+from fnrnn._ops import labels, route, scan_parts
 from fnrnn._ops.route import Route
 from fnrnn._tracing.forms import StepForms
+from fnrnn._tracing.parts import MaskKinds, Parts
 from fnrnn._tracing.step import LeafNames, TracedStep
-from fnrnn._tracing.translation import Translation
 
 
 class ScanConfig(NamedTuple):
@@ -67,9 +67,8 @@ class TracedScan:
         self._compiled = jax.jit(fnrnn_scan, static_argnums=0)
 
     def route(self, config: ScanConfig, masks: Masks) -> Route:
-        return route.of_step(
-            config.implementation, self.forms, config.loop.length, config.batch, masks.is_ragged
-        )
+        kinds = MaskKinds(config.batch, masks.is_ragged, masks.resets is not None)
+        return route.of_step(config.implementation, self.forms, config.loop.length, kinds)
 
     def run(self, config: ScanConfig, consts: Sequence[Array], arrays: ScanArrays) -> Results:
         """The final states and the outputs, from flat arrays.
@@ -97,16 +96,19 @@ class TracedScan:
         problem = arrays.problem(config)
         chosen.check()
         is_ragged = arrays.masks.is_ragged
-        if isinstance(chosen.step, Translation):
-            flow = self.flow(chosen.step.step, config.batch) if is_ragged else None
-            infer = functools.partial(scan_program.run, chosen, flow, for_gradient=False)
-            train = functools.partial(scan_program.run, chosen, flow, for_gradient=True)
-            has_guards = is_ragged and chosen.step.computes_on_inputs()
-            block_size = scan_program.block_size(chosen, problem)
+
+        def flow_of(step: TracedStep) -> Flow | None:
+            return self.flow(step, config.batch) if is_ragged else None
+
+        if isinstance(chosen.step, Parts):
+            infer = functools.partial(scan_parts.run, chosen, flow_of, for_gradient=False)
+            train = functools.partial(scan_parts.run, chosen, flow_of, for_gradient=True)
+            has_guards = scan_parts.has_guards(chosen, problem)
+            block_size = scan_parts.block_size(chosen, problem)
         else:
             step = chosen.step
             assert isinstance(step, TracedStep)
-            flow = self.flow(step, config.batch) if is_ragged else None
+            flow = flow_of(step)
             infer = functools.partial(running.infer, step, flow)
             train = functools.partial(running.run, step, flow, hoists=chosen.hoisted is not None)
             has_guards, block_size = is_ragged, running.block_size(step, problem)

@@ -14,6 +14,20 @@ def _comparison(compare: Callable[[Array, Array], Array]) -> Callable[[Array, Ar
     return lambda a, b: compare(a, b).astype(jnp.result_type(a, b))
 
 
+def _round_bfloat16(x: Array) -> Array:
+    """Not by two casts, which XLA may drop."""
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+
+
+def _round_float16(x: Array) -> Array:
+    """With float16's exponent, `reduce_precision` would flush its subnormal numbers and slopes."""
+    least_normal, least, greatest = 2.0**-14, 2.0**-24, 65504
+    fixed, normal = lax.stop_gradient(x), lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
+    subnormal = jnp.rint(fixed / least) * least + (x - fixed)
+    nearest = jnp.where(abs(fixed) < least_normal, subnormal, normal)
+    return jnp.where(abs(normal) > greatest, fixed * jnp.inf, nearest)
+
+
 COMPARISONS = {
     "lt": _comparison(jnp.less),
     "le": _comparison(jnp.less_equal),
@@ -22,7 +36,10 @@ COMPARISONS = {
 }
 
 # No gradient passes these.
-FLAT = frozenset({*COMPARISONS, "stop_gradient", "sign", "floor", "rint"})
+FLAT = frozenset({*COMPARISONS, "stop_gradient", "sign", "floor", "rint", "argmax"})
+
+# The operation that rounds to each half type.
+ROUNDINGS = {jnp.dtype(half): f"round_{half}" for half in ("bfloat16", "float16")}
 
 # These are JAX's primitives of the same names.
 PRIMITIVES: dict[str, Callable[..., Any]] = {
@@ -60,6 +77,8 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     **PRIMITIVES,
     "select": lambda condition, a, b: jnp.where(condition != 0, a, b),
     "rint": jnp.rint,
+    "round_bfloat16": _round_bfloat16,
+    "round_float16": _round_float16,
     "gelu": partial(gelu.value, tanh=False),
     "gelu_tanh": partial(gelu.value, tanh=True),
     # Gradients, from that of the result and the result itself, or for GELU its argument.

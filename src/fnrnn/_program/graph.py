@@ -7,11 +7,19 @@ Booleans are 0 and 1. A node's `op` is one of these, or a name in `elementwise.O
 | state, sequence, invariant | | Which state before the step, input of the step, or invariant |
 | d_state, d_output, output, saved | | Which. Only the backward pass reads these |
 | constant | | The value of every element |
+| integers | | The value of each element, in a tuple |
 | product, transposed | The operand | Which matrix |
 | concat | The parts | |
-| sum, largest | Groups of neighbours, one for each element of the result | Any, to tell two apart |
+| sum, largest, argmax | Groups of neighbours, one for each element of the result | |
 | repeat | Elements, each of which fills a group of neighbours | |
+| sum_across, largest_across | Groups of vectors, one for each vector of the result | A `Stride` |
+| tile | Vectors, each of which fills a group of vectors | A `Stride` |
+| cumsum, reverse_cumsum | Groups of neighbours | A group's size |
+| take | A table of equal entries, and the indices of those to take | |
+| put | The entries to add to a table of zeros, and their indices | |
 | custom | Its value, then what that is a function of | A `Custom` |
+
+An index that lies outside its table is clamped.
 """
 
 import threading
@@ -20,6 +28,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+
+# For one element in each group, these give their operand.
+_GROUPED = ("sum", "largest", "repeat", "sum_across", "largest_across", "tile")
+
+
+class Stride(NamedTuple):
+    """The width of each vector in a group. A node that `is_copy` stays apart from its equal."""
+
+    size: int
+    is_copy: bool = False
 
 
 @dataclass(eq=False)
@@ -76,10 +94,12 @@ class Graph:
     def node(self, op: str, width: int, *args: View, detail: Any = None) -> View:
         if op == "concat":
             return self.concat(args)
-        if op in ("sum", "largest", "repeat") and args[0].width == width:
+        if op in _GROUPED and args[0].width == width:
             return args[0]
-        if op == "repeat" and args[0].node.op == "constant":
+        if op in ("repeat", "tile") and args[0].node.op == "constant":
             return self.constant(args[0].node.detail, width)
+        if op == "select" and args[1] == args[2]:
+            return args[1]
         if neutral := _without_neutral(op, args):
             return neutral
         if op == "add" and (negated := [a for a in args if a.is_whole and a.node.op == "neg"]):
@@ -98,6 +118,13 @@ class Graph:
 
     def constant(self, value: float, width: int) -> View:
         return self._find("constant", width, (), float(value))
+
+    def integers(self, values: Iterable[float]) -> View:
+        """Known numbers, such as indices."""
+        numbers = tuple(map(float, values))
+        if len(set(numbers)) == 1:
+            return self.constant(numbers[0], len(numbers))
+        return self._find("integers", len(numbers), (), numbers)
 
     def part(self, view: View, start: int, width: int) -> View:
         """`width` elements of `view`, from its element `start` on."""

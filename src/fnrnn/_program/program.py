@@ -23,6 +23,8 @@ class Matrix(NamedTuple):
         source: The sequence that is the operand, if one is. Nothing else reads that sequence, and
             the product can leave the loop.
         is_transposed: Whether the weight was made from arrays that lie as (inputs, outputs).
+        entries: Above 0, the weight is a table with so many rows, and the product is a lookup. Its
+            operand is indices, and its result is their rows side by side.
     """
 
     outputs: int
@@ -31,6 +33,12 @@ class Matrix(NamedTuple):
     precision: PrecisionLike = None
     source: int | None = None
     is_transposed: bool = False
+    entries: int = 0
+
+    @property
+    def cost(self) -> int:
+        """In multiply-adds, for one row."""
+        return self.outputs * (1 if self.entries else self.inputs // self.heads)
 
 
 class Backward(NamedTuple):
@@ -122,7 +130,8 @@ class Program:
         forward = set(order((*self.after, *self.outputs)))
         roots = [view for views in self._derived((True,) * len(self.outputs)) for view in views]
         states = [view for view in dict.fromkeys(self.after) if view not in self.outputs]
-        return (*saving.choose(roots, forward, [*self.outputs, *states]), *states)
+        kept = [part for view in (*self.outputs, *states) for part in (view, *view.parts)]
+        return (*saving.choose(roots, forward, kept), *states)
 
     @property
     def saved_width(self) -> int:
@@ -153,6 +162,11 @@ class Program:
             start += view.width
         for index, view in enumerate(self.outputs):
             kept.setdefault(view, self.graph.leaf("output", index, view.width))
+        for view, place in list(kept.items()):  # Such as each layer's part of a stacked state.
+            start = 0
+            for part in view.parts:
+                kept.setdefault(part, self.graph.part(place, start, part.width))
+                start += part.width
         return kept
 
     def _derived(self, live: tuple[bool, ...], dead_states: tuple[int, ...] = ()) -> list[Views]:

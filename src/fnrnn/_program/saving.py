@@ -6,9 +6,12 @@ from collections.abc import Iterable
 from fnrnn._program.elementwise import COMPARISONS
 from fnrnn._program.graph import Node, View, order
 
-_SLOW = ("product", "sum", "largest")
+_SLOW = ("product", "sum", "largest", "argmax", "sum_across", "largest_across")
 # These round nothing, so a result is exactly as large as one of the operands.
-_EXACT = ("concat", "repeat", "largest", "max", "min", "select", "neg", "abs")
+_EXACT = (
+    *("concat", "repeat", "tile", "take", "largest", "largest_across"),
+    *("max", "min", "select", "neg", "abs"),
+)
 
 
 def choose(roots: list[View], forward: set[Node], kept: list[View]) -> list[View]:

@@ -62,6 +62,11 @@ def of_operands(equation: Equation, uses: Uses) -> list[set[Use]]:
     return found
 
 
+def of_axis(equation: Equation, result: Value, axis: int) -> list[set[Use]]:
+    """How an equation uses each operand, if that axis of one of its results is the batch."""
+    return of_operands(equation, defaultdict(set, {result: {axis}}))
+
+
 def _of_body(jaxpr: AnyJaxpr, results: Sequence[set[Use]]) -> list[set[Use]]:
     arguments = [Value(aval_of(variable), Varies.WITH_STATE) for variable in jaxpr.invars]
     values = flatten(jaxpr, arguments, CALLS)
@@ -243,7 +248,8 @@ _RULES: dict[str, _AxisRule] = {
         ("reduce_window_sum", "reduce_window_max", "reduce_window_min"), _working_along(_windowed)
     ),
     **dict.fromkeys(
-        ("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"), _scatter
+        ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"),
+        _scatter,
     ),
     **dict.fromkeys(
         ("random_seed", "random_unwrap", "random_split", "random_bits", "bitcast_convert_type"),

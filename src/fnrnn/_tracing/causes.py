@@ -1,33 +1,27 @@
-"""Why a step is no program: each leaf or line at fault, and a rewrite where one is known.
+"""Why a step's recurrence is no program: each leaf or line at fault, and a rewrite if one is known.
 
-The translation guesses the batch from the shapes of the states and outputs, and stops at its first
-obstacle. One odd leaf spoils every guess, so that obstacle is often innocent. Here the batch is
-taken from the step's products instead. Each leaf is judged against it, and then each equation.
+The translation stops at its first obstacle, but a user would have to remove them all. So each state
+is judged here, and then each equation.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from fnrnn._base.types import Shape
-from fnrnn._tracing.equations import Equation, UnsupportedError, Value, needed
-from fnrnn._tracing.products import batch_of
-from fnrnn._tracing.step import LeafNames, TracedStep
-from fnrnn._tracing.translation import obstacles
+from fnrnn._program.graph import Graph
+from fnrnn._tracing import components
+from fnrnn._tracing.batches import Batch
+from fnrnn._tracing.equations import UnsupportedError, Value, needed
+from fnrnn._tracing.step import TracedStep
+from fnrnn._tracing.translation import Obstacles
 
-_AFTER_THE_SCAN = "Return what it is computed from, and compute it after the scan."
-_IN_FLOAT32 = "Compute the step in float32, and cast before and after the scan."
-_WITH_SLICES = "If the places are fixed, build the array from slices with jnp.concatenate."
+_BY_ROW = "If each row reads its own, use jnp.take_along_axis or jnp.put_along_axis."
 _REWRITES = {
-    "cond": "Compute both sides, and choose between them with jnp.where.",
-    "scan": "If the inner loop is short, write it as a Python loop.",
-    "cumsum": "Multiply by a triangular matrix of ones.",
-    "gather": _WITH_SLICES,
-    "scatter": _WITH_SLICES,
-    "scatter-add": _WITH_SLICES,
-    "dynamic_update_slice": _WITH_SLICES,
+    "while": "If the number of turns has a bound, use lax.fori_loop with that number.",
+    "gather": _BY_ROW,
+    "scatter": _BY_ROW,
 }
 
 
@@ -43,75 +37,61 @@ class Cause(NamedTuple):
     rewrite: str | None = None
 
 
-def of_refusal(
-    step: TracedStep, names: LeafNames, least_batch: Shape, first: UnsupportedError
+def of_whole_step(step: TracedStep) -> str | None:
+    """Why no part of a step can be a program, if none can."""
+    if not step.states:
+        return "a step with no state"
+    arguments = (*step.states, *step.xs)
+    values = (*arguments, *(v for e in step.equations for v in (*e.inputs, *e.outputs)))
+    if not all(hasattr(value.aval, "shape") for value in values):
+        return "values that are no arrays"
+    if not all(isinstance(size, int) for value in values for size in value.aval.shape):
+        return "arrays of symbolic size"
+    if any(value.varies and _is_partial_sum(value) for value in values):
+        return "arrays that are reduced or unreduced over a mesh"
+    return None
+
+
+def of_recurrence(
+    step: TracedStep,
+    names: Sequence[str],
+    core: Sequence[int],
+    batch: Batch,
+    dtype: np.dtype,
+    found: Obstacles,
 ) -> list[Cause]:
-    """Every cause, for a step whose translation raised `first`."""
-    equations = needed((*step.after, *step.ys))
-    is_double = {s.aval.dtype for s in step.states if _is_float(s)} == {np.dtype(np.float64)}
-    dtype = np.dtype(np.float64 if is_double else np.float32)
-    causes = list(_of_dtypes(step, names, dtype))
-    batch = batch_of(equations)
-    # An error with no equation is about the whole step, which then cannot be walked.
-    can_walk = first.equation is not None or (causes and _has_fixed_sizes(equations))
-    if not can_walk or batch is None or batch[: len(least_batch)] != least_batch:
-        return causes or [_of_error(step, first)]
-    for name, state in zip(names.states, step.states, strict=True):
-        if state.aval.dtype == dtype and state.aval.shape[: len(batch)] != batch:
-            causes.append(_of_shape(name, state, batch, is_state=True))
-    errors = obstacles(step, equations, batch, dtype)
-    failed = {error.equation for error in errors}
+    """Every cause that lies on the way to the states at the places `core`."""
+    equations = needed(step.after[place] for place in core)
+    errors = [error for error in found.errors if error.equation in equations]
     # One line of the user's may fail in several operations.
     by_line = {error.line: error for error in reversed(errors)}
-    causes += [_of_error(step, error) for error in errors if by_line[error.line] is error]
-    for name, y in zip(names.ys, step.ys, strict=True):
-        is_odd = y.aval.dtype in (dtype, bool) and y.aval.shape[: len(batch)] != batch
-        if is_odd and failed.isdisjoint(needed([y])) and y not in step.after:
-            causes.append(_of_shape(name, y, batch, is_state=False))
-    return causes or [_of_error(step, first)]
+    unheld = [place for place in core if step.states[place] in found.states]
+    causes = [_of_state(names[place], step.states[place], batch, dtype) for place in unheld]
+    causes += [of_error(error) for error in errors if by_line[error.line] is error]
+    moved = (p for p in core if not found.can_give(step.after[p], step.states[p]))
+    return causes or [Cause(f"{names[p]}, whose rows the step exchanges") for p in moved]
 
 
-def _of_dtypes(step: TracedStep, names: LeafNames, dtype: np.dtype) -> Iterator[Cause]:
-    has_floats = any(value.aval.dtype == dtype for value in (*step.states, *step.ys))
-    for name, value in zip((*names.states, *names.ys), (*step.states, *step.ys), strict=True):
-        found = value.aval.dtype
-        if found == dtype or (found == np.bool_ and has_floats) or value in step.after:
-            continue
-        if _is_float(value):
-            rewrite = _IN_FLOAT32
-        elif jnp.issubdtype(found, jnp.complexfloating):
-            rewrite = "Keep the real and the imaginary part as two arrays of float32."
-        elif value in step.ys:
-            rewrite = _AFTER_THE_SCAN
-        else:
-            rewrite = "If it is a counter or a key, compute it before the scan, and pass it in xs."
-        yield Cause(f"{name}, whose dtype is {found} and not {dtype}", rewrite)
-
-
-def _of_shape(name: str, value: Value, batch: Shape, is_state: bool) -> Cause:
-    what = f"{name}, whose shape {value.aval.shape} does not start with the batch, {batch}"
-    if not is_state:
-        return Cause(what, _AFTER_THE_SCAN)
-    if value.aval.ndim > len(batch):
-        return Cause(what, "Put the batch first, or hold a stack of states as a tuple of arrays.")
-    return Cause(what, "If no row reads it, return its terms in y, and add them after the scan.")
-
-
-def _of_error(step: TracedStep, error: UnsupportedError) -> Cause:
-    if (equation := error.equation) is None:
+def of_error(error: UnsupportedError) -> Cause:
+    equation = error.equation
+    if equation is None:
         return Cause(str(error))
-    if equation not in needed(step.after):
-        return Cause(str(error), f"Only the output needs it. {_AFTER_THE_SCAN}")
-    if any(_is_float(v) and v.aval.dtype.itemsize < 4 for v in equation.outputs):
-        return Cause(str(error), _IN_FLOAT32)
-    return Cause(str(error), _REWRITES.get(equation.name))
+    is_advised = equation.name == "while" or "across the rows" in str(error)
+    return Cause(str(error), _REWRITES.get(equation.name) if is_advised else None)
 
 
-def _has_fixed_sizes(equations: Sequence[Equation]) -> bool:
-    values = (value for equation in equations for value in (*equation.inputs, *equation.outputs))
-    sizes = (size for value in values for size in getattr(value.aval, "shape", ()))
-    return all(isinstance(size, int) and size for size in sizes)
+def _of_state(name: str, state: Value, batch: Batch, dtype: np.dtype) -> Cause:
+    found, shape = state.aval.dtype, state.aval.shape
+    if not state.aval.size:
+        return Cause(f"{name}, which has no elements")
+    if components.can_hold(Graph(dtype), found):
+        return Cause(f"{name}, whose shape {shape} lacks the batch, {batch.shape}")
+    if jnp.issubdtype(found, jnp.inexact):
+        return Cause(f"{name}, whose dtype is {found} and not {dtype}", f"Hold it in {dtype}.")
+    return Cause(f"{name}, whose dtype is {found}, and which depends on the other states")
 
 
-def _is_float(value: Value) -> bool:
-    return jnp.issubdtype(value.aval.dtype, jnp.floating)
+def _is_partial_sum(value: Value) -> bool:
+    """Whether each device holds a term of it, or will hold one of its gradient."""
+    spec = getattr(getattr(value.aval, "sharding", None), "spec", None)
+    return spec is not None and bool(spec.unreduced or spec.reduced)

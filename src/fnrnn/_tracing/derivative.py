@@ -24,8 +24,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fnrnn._program.elementwise import FLAT, OPERATIONS
-from fnrnn._program.graph import Graph, Node, View, order
+from fnrnn._program.elementwise import FLAT, OPERATIONS, ROUNDINGS
+from fnrnn._program.graph import Graph, Node, Stride, View, order
 from fnrnn._tracing import rowwise
 
 # The operations that have their slope as one instruction, which reads the result or the argument.
@@ -33,6 +33,19 @@ _SLOPES_FROM_RESULT = {"logistic": "d_logistic", "tanh": "d_tanh"}
 _SLOPES_FROM_ARGUMENT = {"gelu": "d_gelu", "gelu_tanh": "d_gelu_tanh"}
 # Their slopes at zero. The newest JAX's rules for these cast bits, which no kernel does.
 _ERROR_FUNCTIONS = {"erf": 2 / math.sqrt(math.pi), "erfc": -2 / math.sqrt(math.pi)}
+_SPREADS_OF_LARGEST = {"largest": "repeat", "largest_across": "tile"}
+_TRANSPOSED_PAIRS = {
+    "sum": "repeat",
+    "sum_across": "tile",
+    "cumsum": "reverse_cumsum",
+    "take": "put",
+}
+# The operations that are linear in their first operand, each with its transpose.
+_TRANSPOSES = {
+    "product": "transposed",
+    **_TRANSPOSED_PAIRS,
+    **{second: first for first, second in _TRANSPOSED_PAIRS.items()},
+}
 
 
 def gradients(graph: Graph, seeds: Sequence[tuple[View, View | None]]) -> dict[Node, View]:
@@ -73,7 +86,7 @@ def _total(graph: Graph, width: int, shares: list[tuple[int, View]]) -> View:
 
 
 def _pull_back(graph: Graph, node: Node, g: View) -> Sequence[View | None]:
-    op, args, y = node.op, node.args, node.whole
+    op, args = node.op, node.args
     if op in FLAT or not args:
         return [None] * len(args)
     if op in OPERATIONS:
@@ -83,15 +96,23 @@ def _pull_back(graph: Graph, node: Node, g: View) -> Sequence[View | None]:
         return [graph.part(g, start, arg.width) for start, arg in zip(starts, args, strict=False)]
     if op == "custom":
         return [None, *_by_custom_rule(graph, node, g)]
-    (x,) = args
-    if op == "largest":  # Equal elements share the gradient.
-        # Not `y`: XLA may compute `x` once for that and once to save, and round the two apart.
-        again = graph.node(op, y.width, x, detail="again")
-        hits = graph.apply("eq", x, graph.node("repeat", x.width, again))
-        share = graph.apply("div", g, graph.node("sum", y.width, hits))
-        return [graph.apply("mul", graph.node("repeat", x.width, share), hits)]
-    transposed = {"product": "transposed", "sum": "repeat", "repeat": "sum"}[op]
-    return [graph.node(transposed, x.width, g, detail=node.detail)]
+    if op in _SPREADS_OF_LARGEST:
+        return [_to_the_largest(graph, node, g)]
+    x, *indices = args
+    return [graph.node(_TRANSPOSES[op], x.width, g, *indices, detail=node.detail)] + [None] * len(
+        indices
+    )
+
+
+def _to_the_largest(graph: Graph, node: Node, g: View) -> View:
+    """Equal elements share the gradient."""
+    (x,), spread, stride = node.args, _SPREADS_OF_LARGEST[node.op], node.detail
+    # Not the node itself: XLA may compute `x` once for that and once to save, and round the two
+    # apart.
+    again = graph.node(node.op, node.width, x, detail=Stride(stride.size if stride else 1, True))
+    hits = graph.apply("eq", x, graph.node(spread, x.width, again, detail=stride))
+    share = graph.apply("div", g, graph.node(_TRANSPOSES[spread], node.width, hits, detail=stride))
+    return graph.apply("mul", graph.node(spread, x.width, share, detail=stride), hits)
 
 
 def _by_custom_rule(graph: Graph, node: Node, g: View) -> list[View]:
@@ -115,7 +136,8 @@ def _by_custom_rule(graph: Graph, node: Node, g: View) -> list[View]:
         elif inner.op in ("add", "sub", "concat"):
             is_absent = all(zeros)
         else:
-            is_absent = inner.op in ("div", "neg", "sum", "repeat", "d_tanh") and zeros[0]
+            is_absent = inner.op in ("div", "neg", "d_tanh", *_TRANSPOSES, *ROUNDINGS.values())
+            is_absent = is_absent and zeros[0]
         if is_absent:
             absent.add(inner)
     return graph.rebuild(node.detail.gradients, replacement)
@@ -125,6 +147,8 @@ def _elementwise(graph: Graph, node: Node, g: View) -> Sequence[View | None]:
     op, args = node.op, node.args
     if op == "add":
         return g, g
+    if op in ROUNDINGS.values():
+        return [g]
     if op == "select":
         zero = graph.constant(0, g.width)
         return None, *(graph.apply(op, args[0], *pair) for pair in ((g, zero), (zero, g)))

@@ -122,7 +122,7 @@ class Equation:
 
     def _can_be_mapped(self) -> bool:
         """With explicit mesh axes, some of `vmap`'s rules fail where the operation does not."""
-        if not _is_mappable(self.original):
+        if not is_mappable(self.original):
             return False
         if not any(
             any(value.aval.sharding.spec) for value in self.inputs if is_inexact(value.aval)
@@ -151,9 +151,17 @@ class Equation:
     def __call__(self, *arrays: Array) -> list[Array]:
         return undocumented.bind(self.original, arrays)
 
+    def on(self, inputs: list[Value]) -> list[Value]:
+        """Its results for other inputs, which may vary in another way."""
+        if inputs == self.inputs:
+            return self.outputs
+        return _applied(self.original, inputs, self.source).outputs
+
 
 # Functions to call in place of some equations.
 Replacements = Mapping[Equation, Callable[..., list[Array]]]
+# From an equation and its new inputs, to its new results.
+Rewrite = Callable[[Equation, list[Value]], list[Value]]
 
 
 class UnsupportedError(Exception):
@@ -175,10 +183,12 @@ def flatten(
     calls: frozenset[str],
     consts: Sequence[Value] = (),
     found: list[Equation] | None = None,
+    source: SourceInfo | None = None,
 ) -> list[Value]:
     """The results of a jaxpr, with the primitives in `calls` replaced by their bodies.
 
-    `consts`, if given, stand for the jaxpr's own. `found` gets every equation, in order.
+    `consts`, if given, stand for the jaxpr's own. `found` gets every equation, in order. A
+    `source` is given to all equations, in place of their own.
     """
 
     def visit(
@@ -205,20 +215,36 @@ def flatten(
                 source_of_all = equation.source if _is_library(inner) else None
                 results = visit(inner, equation.inputs, source_of_all)
             else:
-                is_constant = not original.effects and not any(
-                    v.has_gradient for v in equation.inputs
-                )
-                results = [
-                    Value(aval_of(v), equation.varies, producer=equation, is_constant=is_constant)
-                    for v in original.outvars
-                ]
-                equation.outputs = results
+                equation = _applied(original, equation.inputs, equation.source)
+                results = equation.outputs
                 if found is not None:
                     found.append(equation)
             values.update(zip(original.outvars, results, strict=True))
         return read(body.outvars)
 
-    return visit(jaxpr, arguments, None, consts)
+    return visit(jaxpr, arguments, source, consts)
+
+
+def _applied(original: JaxprEqn, inputs: list[Value], source: SourceInfo) -> Equation:
+    equation = Equation(original, inputs, [], source)
+    is_constant = not original.effects and not any(value.has_gradient for value in inputs)
+    equation.outputs = [
+        Value(aval_of(variable), equation.varies, producer=equation, is_constant=is_constant)
+        for variable in original.outvars
+    ]
+    return equation
+
+
+def rebuilt(
+    results: Sequence[Value], given: Mapping[Value, Value], apply: Rewrite = Equation.on
+) -> list[Value]:
+    """`results`, with other values in the place of some. `apply` may rewrite each equation."""
+    made = dict(given)
+    for equation in needed(results, given):
+        outputs = apply(equation, [made.get(value, value) for value in equation.inputs])
+        for old, new in zip(equation.outputs, outputs, strict=True):
+            made.setdefault(old, new)
+    return [made.get(value, value) for value in results]
 
 
 def needed(results: Iterable[Value], given: Container[Value] | None = None) -> list[Equation]:
@@ -263,14 +289,14 @@ def size_in_bytes(values: Iterable[Value]) -> int:
     return sum(value.aval.size * value.aval.dtype.itemsize for value in values)
 
 
-def _is_mappable(original: JaxprEqn) -> bool:
-    """Whether `vmap` over the steps gives what a loop over them gives."""
+def is_mappable(original: JaxprEqn, control: Container[str] = ()) -> bool:
+    """Whether `vmap` over the steps gives what a loop gives, but for the `control` primitives."""
     name = original.primitive.name
     bodies = () if name in KERNELS else jaxprs_in(original.params)
     return (
-        name in _MAPPABLE
+        (name in _MAPPABLE or name in control)
         and all(str(aval_of(v).dtype) not in _UNMAPPABLE_KEYS for v in original.invars)
-        and all(_is_mappable(inner) for body in bodies for inner in body.eqns)
+        and all(is_mappable(inner, control) for body in bodies for inner in body.eqns)
     )
 
 

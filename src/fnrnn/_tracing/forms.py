@@ -2,13 +2,11 @@
 
 import weakref
 
-from fnrnn._base.types import Shape
 from fnrnn._base.undocumented import Jaxpr
-from fnrnn._tracing.causes import Cause, of_refusal
-from fnrnn._tracing.equations import UnsupportedError
-from fnrnn._tracing.primitives import CALLS, CHECKPOINTS, KERNELS
+from fnrnn._tracing.causes import Cause
+from fnrnn._tracing.parts import MaskKinds, Parts, take_apart
 from fnrnn._tracing.step import LeafNames, TracedStep
-from fnrnn._tracing.translation import Translation, translate
+from fnrnn._tracing.unrolling import INLINED
 
 
 class StepForms:
@@ -24,7 +22,7 @@ class StepForms:
         self.has_effects = bool(jaxpr.effects)
         self._jaxpr, self._states = weakref.ref(jaxpr), len(names.states)
         self._steps: dict[frozenset[str], TracedStep] = {}
-        self._translations: dict[Shape, Translation | list[Cause]] = {}
+        self._parts: dict[MaskKinds, Parts | list[Cause]] = {}
 
     def step(self, calls: frozenset[str] = frozenset()) -> TracedStep:
         """The step, with the `calls` of these primitives replaced by their bodies."""
@@ -34,13 +32,8 @@ class StepForms:
             self._steps[calls] = TracedStep(jaxpr, self._states, calls)
         return self._steps[calls]
 
-    def translation(self, batch: Shape) -> Translation | list[Cause]:
-        """The step as a program whose rows include `batch`, or why it is none."""
-        if batch not in self._translations:
-            step = self.step(CALLS | CHECKPOINTS | KERNELS)
-            try:
-                found = translate(step, batch)
-            except UnsupportedError as error:
-                found = of_refusal(step, self.names, batch, error)
-            self._translations[batch] = found
-        return self._translations[batch]
+    def parts(self, masks: MaskKinds) -> Parts | list[Cause]:
+        """The step's parts under such masks, or why its recurrence is no program."""
+        if masks not in self._parts:
+            self._parts[masks] = take_apart(self.step(INLINED), self.names, masks)
+        return self._parts[masks]

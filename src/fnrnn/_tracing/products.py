@@ -17,19 +17,33 @@ from jax.lax import PrecisionLike
 from fnrnn._program import reach
 from fnrnn._program.graph import Graph, Node, View
 from fnrnn._program.program import Matrix, Program
+from fnrnn._tracing import components, halves
 from fnrnn._tracing.equations import Equation, UnsupportedError, Value, Varies
 from fnrnn._tracing.structure import refuse_across_batch
 from fnrnn._tracing.tensors import Tensor, dense, gather, nodes_of, runs
 
+# Each is a product of its own in the kernel.
+_MOST_COPIES = 64
+
 
 class Piece(NamedTuple):
-    """Some rows of a weight: `value` with its `axes` in order, as `shape`, cut to `columns`."""
+    """Some rows of a weight.
 
-    equation: Equation
+    They are a `component` of `value`, with its `axes` in order, as `shape`, cut to `columns`, and
+    then so many `copies` of that. The `use` tells which product of the step it is for.
+    """
+
+    use: Hashable
     value: Value
+    component: int | None
     axes: tuple[int, ...]
     shape: tuple[int, int]
     columns: list[tuple[int, int]]
+    copies: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.copies * self.shape[0]
 
 
 @dataclass
@@ -41,13 +55,14 @@ class MergedProduct:
     precision: PrecisionLike
     is_of_input: bool
     pieces: list[Piece]
+    entries: int = 0
 
     def matrix(self) -> Matrix:
         (operand,) = self.node.args
         source = operand.node.detail if self.is_of_input else None
-        is_transposed = self.heads == 1 and _lie_transposed(self.pieces)
+        is_transposed = self.heads == 1 and not self.entries and _lie_transposed(self.pieces)
         sizes = (self.node.width, operand.width, self.heads)
-        return Matrix(*sizes, self.precision, source, is_transposed)
+        return Matrix(*sizes, self.precision, source, is_transposed, self.entries)
 
 
 def is_with_matrix(equation: Equation) -> bool:
@@ -70,7 +85,7 @@ def batch_of(equations: Sequence[Equation], with_members: bool = False) -> tuple
     for equation in equations:
         if is_with_matrix(equation) and equation.varies is Varies.WITH_STATE:
             side = operand_index(equation)
-            _, heads, free = _axes(equation, side)
+            _, heads, free = axes_of(equation, side)
             if free or not heads:  # Otherwise each row has a matrix of its own.
                 members = [axis for axis in heads if with_members and axis < free[0]]
                 batches.append(
@@ -80,15 +95,16 @@ def batch_of(equations: Sequence[Equation], with_members: bool = False) -> tuple
     return min(batches, key=len, default=None)
 
 
-def join(pieces: Sequence[Piece], arrays: Mapping[Value, Array]) -> Array:
+def join(pieces: Sequence[Piece], arrays: Mapping[Value, Array], dtype: np.dtype) -> Array:
     """The weight that these pieces make."""
 
     # Joined as they lie, so that the only transpose is the last, which a kernel can undo for free.
     axis = 1 if _lie_transposed(pieces) else 0
 
     def oriented(piece: Piece) -> Array:
-        whole = jnp.transpose(arrays[piece.value], piece.axes).reshape(piece.shape)
-        whole = jnp.moveaxis(whole, 0, axis)
+        whole = components.component(arrays[piece.value], piece.component, dtype)
+        whole = jnp.transpose(whole, piece.axes).reshape(piece.shape)
+        whole = jnp.moveaxis(jnp.concatenate([whole] * piece.copies), 0, axis)
         parts = [lax.slice_in_dim(whole, *columns, axis=1 - axis) for columns in piece.columns]
         return jnp.concatenate(parts, 1 - axis)
 
@@ -96,23 +112,23 @@ def join(pieces: Sequence[Piece], arrays: Mapping[Value, Array]) -> Array:
 
 
 def _lie_transposed(pieces: Sequence[Piece]) -> bool:
-    return all(piece.axes[0] > 0 for piece in pieces)
+    return all(piece.axes[:1] > (0,) for piece in pieces)
 
 
 def groups_by_gradient(
     program: Program, weights: Sequence[Sequence[Piece]]
-) -> dict[Equation, Hashable]:
-    """For each product's equation, the results whose gradients reach it."""
+) -> dict[Hashable, Hashable]:
+    """For each piece's `use`, the results whose gradients reach it."""
     after, outputs = program.differentiable
-    reaching: dict[Equation, set[int]] = {p.equation: set() for pieces in weights for p in pieces}
+    reaching: dict[Hashable, set[int]] = {p.use: set() for pieces in weights for p in pieces}
     for number, result in enumerate((*after, *outputs)):
         for view in reach.reached([result], after, by_gradients=True):
             start = 0
             for piece in weights[view.node.detail] if view.node.op == "product" else ():
-                if start < view.stop and view.start < start + piece.shape[0]:
-                    reaching[piece.equation].add(number)
-                start += piece.shape[0]
-    return {equation: frozenset(results) for equation, results in reaching.items()}
+                if start < view.stop and view.start < start + piece.rows:
+                    reaching[piece.use].add(number)
+                start += piece.rows
+    return {use: frozenset(results) for use, results in reaching.items()}
 
 
 class Products:
@@ -120,50 +136,73 @@ class Products:
 
     Args:
         private_sequence: Gives a product the part of an input that it reads.
-        groups: Equations in different groups are not merged.
+        groups: Uses in different groups are not merged.
     """
 
     def __init__(
         self,
         graph: Graph,
         private_sequence: Callable[[View], View],
-        groups: Mapping[Equation, Hashable],
+        groups: Mapping[Hashable, Hashable],
     ) -> None:
         self.all: list[MergedProduct] = []
         self._graph, self._private_sequence, self._groups = graph, private_sequence, groups
         self._by_operand: dict[Hashable, MergedProduct] = {}
 
-    def add(self, equation: Equation, operand: Tensor) -> Tensor:
-        """The result of an equation that `is_with_matrix`."""
-        graph, (result,) = self._graph, equation.outputs
-        if others := {v.aval.dtype for v in (*equation.inputs, result)} - {graph.dtype}:
-            raise UnsupportedError(f"a product in {others.pop()}")
+    def add(self, equation: Equation, operand: Tensor, parts: tuple[int, int | None]) -> Tensor:
+        """The result of an equation that `is_with_matrix`, for one component of each factor."""
+        graph, (result,), side = self._graph, equation.outputs, operand_index(equation)
         if 0 in (operand.places.size, result.aval.size):
             raise UnsupportedError("an array with no elements")
-        side = operand_index(equation)
-        weight = equation.inputs[1 - side]
-        summed, heads, free = _axes(equation, side)
+        weight, dtype = equation.inputs[1 - side], equation.inputs[side].aval.dtype
+        summed, heads, free = axes_of(equation, side)
         refuse_across_batch(equation, operand.batch_axes, (*summed, *heads))
-        if operand.batch_axes is None or any(operand.places.shape[axis] > 1 for axis in free):
+        # Several vectors of a row are heads, each with a copy of the weight.
+        places = operand.places.transpose((*free, *heads, *summed))
+        copies = math.prod(places.shape[: len(free)])
+        is_shared = operand.batch_axes is None
+        if is_shared or (
+            copies > 1 and not (operand.batch_axes and equation.varies is Varies.WITH_STATE)
+        ):
             raise UnsupportedError("a product of one matrix with several vectors of a row")
-        places = operand.places.transpose(*heads, *free, *summed).ravel()
-        count = math.prod(operand.places.shape[axis] for axis in heads)
-        weight_summed, weight_heads, weight_free = _axes(equation, 1 - side)
-        depth = len(places) // count
-        axes = (*weight_heads, *weight_free, *weight_summed)
-        piece = Piece(equation, weight, axes, (weight.aval.size // depth, depth), [])
-        total = graph.constant(0, piece.shape[0])
-        for columns in self._by_origin(places) if count == 1 else [np.arange(len(places))]:
+        if copies > _MOST_COPIES:
+            raise UnsupportedError(f"a product of one matrix with {copies} vectors of a row")
+        count = math.prod(places.shape[: len(free) + len(heads)])
+        weight_summed, weight_heads, weight_free = axes_of(equation, 1 - side)
+        depth, axes = places.size // count, (*weight_heads, *weight_free, *weight_summed)
+        shape = (weight.aval.size // depth, depth)
+        piece = Piece((equation, parts), weight, parts[1], axes, shape, [], copies)
+        total, flat = graph.constant(0, piece.rows), places.ravel()
+        for columns in self._by_origin(flat) if count == 1 else [np.arange(len(flat))]:
             stretches = [
                 (int(columns[a]), int(columns[b - 1]) + 1) for a, b in runs(columns[:depth])
             ]
-            view, precision = gather(graph, places[columns]), equation.params["precision"]
+            view = halves.rounded(graph, gather(graph, flat[columns]), dtype)
+            precision = equation.params["precision"]
             share = self._multiply(view, piece._replace(columns=stretches), count, precision)
             total = graph.apply("add", total, share)
+        # It lies as (the operand's own axes, the heads, the weight's own).
+        own = [weight.aval.shape[axis] for axis in weight_free]
+        found = dense(total, (*places.shape[: len(free) + len(heads)], *own), None).places
         first = len(heads) + (len(weight_free) if side == 1 else 0)
-        return dense(
-            total, result.aval.shape, tuple(first + free.index(r) for r in operand.batch_axes)
+        found = np.moveaxis(found, range(len(free)), range(first, first + len(free)))
+        return Tensor(found, tuple(first + free.index(axis) for axis in operand.batch_axes or ()))
+
+    def look_up(self, equation: Equation, component: int | None, indices: View, entry: int) -> View:
+        """The entries at `indices`, in the table that is an equation's first operand."""
+        table = equation.inputs[0]
+        shape = (table.aval.size // entry, entry)
+        piece = Piece(
+            (equation, component),
+            table,
+            component,
+            tuple(range(table.aval.ndim)),
+            shape,
+            [(0, entry)],
         )
+        view = self._graph.node("product", indices.width * entry, indices, detail=len(self.all))
+        self.all.append(MergedProduct(view.node, 1, None, False, [piece], entries=shape[0]))
+        return view
 
     def _by_origin(self, places: np.ndarray) -> list[np.ndarray]:
         """The columns that each input fills, and the rest. `[h, x] W` is two products."""
@@ -174,7 +213,7 @@ class Products:
 
     def _multiply(self, operand: View, piece: Piece, heads: int, precision: PrecisionLike) -> View:
         # Each head's outputs must stay together, so those products are not merged.
-        group = len(self.all) if heads > 1 else self._groups.get(piece.equation)
+        group = len(self.all) if heads > 1 else self._groups.get(piece.use)
         key = (operand, precision, group)
         if key not in self._by_operand:
             is_of_input = operand.node.op == "sequence"
@@ -182,13 +221,13 @@ class Products:
             node = self._graph.node("product", 0, operand, detail=len(self.all)).node
             self.all.append(MergedProduct(node, heads, precision, is_of_input, []))
             self._by_operand[key] = self.all[-1]
-        product, width = self._by_operand[key], piece.shape[0]
+        product, width = self._by_operand[key], piece.rows
         product.pieces.append(piece)
         product.node.width += width
         return View(product.node, product.node.width - width, width)
 
 
-def _axes(equation: Equation, side: int) -> tuple[tuple[int, ...], ...]:
+def axes_of(equation: Equation, side: int) -> tuple[tuple[int, ...], ...]:
     """An operand's axes: those summed over, those matched with the other's, and the rest."""
     summed, matched = (tuple(pair[side]) for pair in equation.params["dimension_numbers"])
     rank = equation.inputs[side].aval.ndim

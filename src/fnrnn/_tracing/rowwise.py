@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,19 @@ from jax.sharding import AbstractMesh
 
 from fnrnn._base.types import PyTree, PyTreeDef
 from fnrnn._base.undocumented import ClosedJaxpr
-from fnrnn._program.elementwise import PRIMITIVES
+from fnrnn._program.elementwise import COMPARISONS, PRIMITIVES, ROUNDINGS
 from fnrnn._program.graph import Graph, View
-from fnrnn._tracing import structure
+from fnrnn._tracing import halves, reductions, structure
 from fnrnn._tracing.equations import Equation, UnsupportedError, Value, flatten, needed
 from fnrnn._tracing.primitives import CALLS, CHECKPOINTS, CUSTOM_CALLS, KERNELS
-from fnrnn._tracing.tensors import Tensor, dense, gather, thin, together
+from fnrnn._tracing.tensors import Tensor, dense, gather, mapped
 
 _RENAMED = {"add_any": "add", "and": "min", "or": "max", "xor": "ne"}
 _SWAPPED = {"gt": "lt", "ge": "le"}
-_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and")
+# These jump, so it matters on which side a half's rounding falls.
+_JUMPING = frozenset(
+    {*COMPARISONS, *_SWAPPED, "floor", "ceil", "round", "sign", "rem", "is_finite"}
+)
 
 # Primitives in terms of others, with the same derivatives.
 _EXPANDED: dict[str, Callable[..., Array]] = {
@@ -59,24 +62,18 @@ def apply(graph: Graph, equation: Equation, tensors: list[Tensor]) -> list[Tenso
     name = equation.name
     if name in CUSTOM_CALLS:
         return call(graph, equation.params["call_jaxpr"], tensors)
-    if not (name in structure.RULES or name in _REDUCTIONS or is_elementwise(equation)):
+    if not (name in structure.RULES or name in reductions.NAMES or is_elementwise(equation)):
         raise UnsupportedError(
             f"the operation {equation.params['op'] if name in KERNELS else name}"
         )
     _check_dtypes(graph, equation)
     if name in structure.RULES:
         return structure.move(equation, tensors)
-    if name in _REDUCTIONS:
-        return [_reduce(graph, equation, *tensors)]
-    places, batch_axes = together(tensors)
-    places = np.broadcast_arrays(*places)
-    shape = places[0].shape
-    alike = [axis for axis in range(len(shape)) if not any(p.strides[axis] for p in places)]
-    places = [thin(p, alike) for p in places]
-    result = _elementwise(graph, equation, *(gather(graph, p) for p in places))
-    if result is None:  # Nothing to compute.
+    if name in reductions.NAMES:
+        return [reductions.apply(graph, equation, *tensors)]
+    if name == "convert_element_type" and _changes_nothing(equation):
         return tensors
-    return [Tensor(np.broadcast_to(dense(result, places[0].shape, None).places, shape), batch_axes)]
+    return mapped(graph, lambda *views: [_elementwise(graph, equation, *views)], tensors)
 
 
 def is_elementwise(equation: Equation) -> bool:
@@ -119,22 +116,38 @@ def check_real(value: Value) -> None:
         raise UnsupportedError(f"an operand of {dtype}")
 
 
-def inline(graph: Graph, function: Callable[..., PyTree], *views: PyTree) -> PyTree:
+def inline(
+    graph: Graph, function: Callable[..., PyTree], *views: PyTree, **settings: Hashable
+) -> PyTree:
     """An elementwise function of pytrees of views, which all have one width."""
     leaves, tree = jax.tree.flatten(views, lambda leaf: isinstance(leaf, View))
-    jaxpr, results = _trace(function, tree, graph.dtype)
+    jaxpr, results = _trace(function, tree, graph.dtype, **settings)
     shape = (leaves[0].width,)
     tensors = call(graph, jaxpr, [dense(view, shape, ()) for view in leaves])
     return results.unflatten([gather(graph, np.broadcast_to(t.places, shape)) for t in tensors])
 
 
+def each(
+    graph: Graph, function: Callable[..., PyTree], *tensors: Tensor, **settings: Hashable
+) -> list[Tensor]:
+    """The results of a function of numbers, for each element of tensors."""
+
+    def on_views(*views: View) -> list[View]:
+        results = inline(graph, function, *views, **settings)
+        return [results] if isinstance(results, View) else results
+
+    return mapped(graph, on_views, tensors)
+
+
 @functools.lru_cache(maxsize=256)
 def _trace(
-    function: Callable[..., PyTree], tree: PyTreeDef, dtype: np.dtype
+    function: Callable[..., PyTree], tree: PyTreeDef, dtype: np.dtype, **settings: Hashable
 ) -> tuple[ClosedJaxpr, PyTreeDef]:
     scalars = tree.unflatten([jax.ShapeDtypeStruct((), dtype)] * tree.num_leaves)
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.disable_jit(False):
-        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*scalars)
+        jaxpr, shapes = jax.make_jaxpr(functools.partial(function, **settings), return_shape=True)(
+            *scalars
+        )
     return jaxpr, jax.tree.structure(shapes)
 
 
@@ -148,7 +161,8 @@ def _check_dtypes(graph: Graph, equation: Equation) -> None:
     name, inputs = equation.name, equation.inputs
     if name in structure.RULES:
         return
-    others = [v for v in (*inputs, *equation.outputs) if v.aval.dtype not in (graph.dtype, bool)]
+    results = () if name in ("argmax", "argmin") else equation.outputs
+    others = [v for v in (*inputs, *results) if not halves.is_real(graph, v.aval.dtype)]
     if name == "convert_element_type":
         is_exact = inputs[0].aval.dtype == bool or equation.outputs[0] not in others
         others = [] if is_exact and not jnp.iscomplexobj(inputs[0].aval) else others
@@ -160,8 +174,15 @@ def _check_dtypes(graph: Graph, equation: Equation) -> None:
         raise UnsupportedError(f"{name} in {others[-1].aval.dtype}")
 
 
-def _elementwise(graph: Graph, equation: Equation, *views: View) -> View | None:
+def _changes_nothing(cast: Equation) -> bool:
+    old, new = cast.inputs[0].aval.dtype, cast.params["new_dtype"]
+    return old in (new, np.bool_) or not (new == np.bool_ or old in ROUNDINGS or new in ROUNDINGS)
+
+
+def _elementwise(graph: Graph, equation: Equation, *views: View) -> View:
     name, params = equation.name, equation.params
+    if name in _JUMPING or name == "convert_element_type":
+        views = tuple(halves.rounded(graph, v, equation.inputs[0].aval.dtype) for v in views)
     if name in _EXPANDED:
         return inline(graph, _EXPANDED[name], *views)
     if name in _SWAPPED:
@@ -175,8 +196,9 @@ def _elementwise(graph: Graph, equation: Equation, *views: View) -> View | None:
             raise UnsupportedError("rounding away from zero")
         return graph.apply("rint", *views)
     if name == "convert_element_type":
-        to_boolean = params["new_dtype"] == np.bool_ != equation.inputs[0].aval.dtype
-        return graph.apply("ne", *views, graph.constant(0, views[0].width)) if to_boolean else None
+        if (new := params["new_dtype"]) == np.bool_:
+            return graph.apply("ne", *views, graph.constant(0, views[0].width))
+        return graph.apply(ROUNDINGS[new], *views) if new in ROUNDINGS else views[0]
     if name == "pow" and views[1].node.op == "constant":
         exponent = views[1].node.detail
         if exponent.is_integer() and abs(exponent) <= 8:
@@ -219,16 +241,3 @@ def _power(graph: Graph, x: View, exponent: int) -> View:
         return _power(graph, graph.apply("div", one, x), -exponent) if exponent else one
     half = _power(graph, x, exponent // 2)
     return graph.apply("mul", graph.apply("mul", half, half), x if exponent % 2 else one)
-
-
-def _reduce(graph: Graph, equation: Equation, tensor: Tensor) -> Tensor:
-    axes = tuple(equation.params["axes"])
-    structure.refuse_across_batch(equation, tensor.batch_axes, axes)
-    places = np.moveaxis(tensor.places, axes, range(-len(axes), 0))
-    shape = places.shape[: places.ndim - len(axes)]
-    view, op = gather(graph, places), "sum" if equation.name == "reduce_sum" else "largest"
-    if equation.name in ("reduce_min", "reduce_and"):
-        result = graph.apply("neg", graph.node(op, math.prod(shape), graph.apply("neg", view)))
-    else:
-        result = graph.node(op, math.prod(shape), view)
-    return dense(result, shape, structure.without(tensor.batch_axes, axes))

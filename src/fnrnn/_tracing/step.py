@@ -1,6 +1,7 @@
 """A user's step, traced."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jax import Array
@@ -8,7 +9,17 @@ from jax import Array
 from fnrnn._base.pytrees import named_leaves
 from fnrnn._base.types import PyTree
 from fnrnn._base.undocumented import Jaxpr, aval_of
-from fnrnn._tracing.equations import Equation, Replacements, Value, Varies, compute, flatten, needed
+from fnrnn._tracing.equations import (
+    Equation,
+    Replacements,
+    Rewrite,
+    Value,
+    Varies,
+    compute,
+    flatten,
+    needed,
+    rebuilt,
+)
 
 
 class LeafNames(NamedTuple):
@@ -48,6 +59,43 @@ class TracedStep:
         results = flatten(jaxpr, [*self.states, *self.xs], calls, self.consts, self.written)
         self.after, self.ys = results[:states], results[states:]
         self.equations = self.written if jaxpr.effects else needed(results)
+
+    def part(
+        self,
+        carries: Sequence[tuple[Value, Value]],
+        xs: Sequence[Value],
+        ys: Sequence[Value],
+        consts: Sequence[Value] = (),
+        apply: Rewrite = Equation.on,
+    ) -> "TracedStep":
+        """The step that computes some of this one's values from others.
+
+        Args:
+            carries: Each of its states, with what that becomes.
+            xs, ys: Its inputs and its outputs.
+            consts: Those that it has after this one's.
+            apply: May rewrite each equation.
+        """
+
+        def as_argument(value: Value, varies: Varies) -> Value:
+            if value.producer is None and value.varies is varies:
+                return value
+            return Value(value.aval, varies, is_constant=value.is_constant)
+
+        states, part = [state for state, _ in carries], copy.copy(self)
+        part.consts = [*self.consts, *(as_argument(value, Varies.NEVER) for value in consts)]
+        part.states = [as_argument(value, Varies.WITH_STATE) for value in states]
+        part.xs = [as_argument(value, Varies.WITH_INPUT) for value in xs]
+        old, new = (*self.consts, *consts, *states, *xs), (*part.consts, *part.states, *part.xs)
+        results = [*(after for _, after in carries), *ys]
+        results = rebuilt(results, dict(zip(old, new, strict=True)), apply)
+        part.after, part.ys = results[: len(states)], results[len(states) :]
+        part.equations = part.written = needed(results)
+        return part
+
+    def carries(self, places: Iterable[int]) -> list[tuple[Value, Value]]:
+        """Some of its states, each with what it becomes."""
+        return [(self.states[place], self.after[place]) for place in places]
 
     def invariants(
         self,

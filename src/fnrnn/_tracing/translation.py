@@ -5,56 +5,68 @@ from the one to the other:
 
 1. `equations` flattens the jaxpr, and marks each value with what it varies with: nothing, the
    input, or the state. Only what varies with the state must run step by step.
-2. Guess the batch: the leading axes that all states and outputs share. The longest guess comes
-   first, and one that fails is followed by the next shorter.
+2. `batches` guesses which axes of each state are the batch.
 3. Walk the equations in order, and keep a `Tensor` for each value: which element of which node of
    the graph lies at each of its places. A slice or a reshape only moves places (`structure`).
    Arithmetic makes a node (`rowwise`), and so does a product with a matrix that no step changes
-   (`products`). An operation that mixes rows, or that no node can express, ends the attempt.
+   (`products`). An integer or a complex number has several tensors (`components`), and `rules`
+   picks the rule for each equation. One that mixes rows, or that no node can express, ends the
+   attempt.
 4. A value that reads no state needs no node, since JAX can compute it before the loop. Where the
    walk meets one, it becomes a *feed*: a sequence of the program if it varies with the input, and
-   an invariant if it varies with nothing.
+   an invariant if it varies with nothing (`feeds`).
 5. `assembly` keeps the nodes that the results need, and gives them a backward pass (`derivative`).
 """
 
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from fnrnn._program.graph import Graph, View
 from fnrnn._program.program import Program
-from fnrnn._tracing import custom, rowwise, structure
+from fnrnn._tracing import (
+    batch_axes,
+    components,
+    custom,
+    halves,
+    indexing,
+    integers,
+    rules,
+    structure,
+)
 from fnrnn._tracing.assembly import assemble
+from fnrnn._tracing.batches import Batch
+from fnrnn._tracing.components import Components
 from fnrnn._tracing.equations import Equation, UnsupportedError, Value, Varies, needed
+from fnrnn._tracing.feeds import Feed, Feeds, axes_of_operands
 from fnrnn._tracing.primitives import CUSTOM_CALLS
-from fnrnn._tracing.products import Piece, Products, groups_by_gradient, is_with_matrix
+from fnrnn._tracing.products import (
+    Piece,
+    Products,
+    axes_of,
+    groups_by_gradient,
+    is_with_matrix,
+    operand_index,
+)
 from fnrnn._tracing.step import TracedStep
-from fnrnn._tracing.tensors import BatchAxes, Tensor, dense, gather, row_shape, row_width
-
-# These only change how a value is held, so the kernel can as well read their operand.
-_TRANSPARENT = ("broadcast_in_dim", "convert_element_type", "pvary")
-
-
-class Feed(NamedTuple):
-    """A sequence or an invariant of the program: these `features` of a value that JAX computes."""
-
-    value: Value
-    batch_axes: BatchAxes
-    features: slice
+from fnrnn._tracing.tensors import dense, gather, row_shape, row_width
 
 
 class Translation(NamedTuple):
-    """A step as a program.
+    """A step as a program. Each state and each output is its components, side by side.
 
     Attributes:
-        batch: The leading axes of every state and output, which the program takes as rows.
+        batch: The axes that the program takes as rows. Those of the masks come first.
+        batch_axes: Where each state, and then each output, has those that are longer than 1.
         weights: The pieces of each matrix.
     """
 
     step: TracedStep
     program: Program
     batch: tuple[int, ...]
+    batch_axes: list[tuple[int, ...]]
     sequences: list[Feed]
     invariants: list[Feed]
     weights: list[list[Piece]]
@@ -64,220 +76,220 @@ class Translation(NamedTuple):
         """The batch axes of the program's arrays."""
         return tuple(size for size in self.batch if size != 1)
 
+    @property
+    def traffic(self) -> int:
+        """How many floats the program reads from sequences and writes to them, in one step."""
+        widths = sum(self.program.sequences) + sum(view.width for view in self.program.outputs)
+        return math.prod(self.batch) * widths
+
     def computes_on_inputs(self) -> bool:
         """Whether JAX does arithmetic on the inputs before the program gets them."""
         equations = needed(feed.value for feed in self.sequences)
         return any(e.varies and e.name not in structure.RULES for e in equations)
 
 
-def translate(step: TracedStep, least_batch: tuple[int, ...]) -> Translation:
-    """The program with the most batch axes that the step keeps apart, `least_batch` among them.
+class Obstacles(NamedTuple):
+    """What no program with some batch can do.
+
+    Attributes:
+        errors: One for each equation at fault, in their order.
+        states: Those that it cannot hold.
+        can_give: Whether it could give a value as an output, or as the new value of a state, were
+            there no errors on the way to it.
+    """
+
+    errors: list[UnsupportedError]
+    states: set[Value]
+    can_give: Callable[[Value, Value | None], bool]
+
+
+def translate(step: TracedStep, batch: Batch, dtype: np.dtype) -> Translation:
+    """The program that takes the whole step, and computes in `dtype`.
 
     Raises:
-        UnsupportedError: With the reason of the attempt that came furthest.
+        UnsupportedError: At the first obstacle.
     """
-    avals = [value.aval for value in (*step.states, *step.ys)]
-    dtypes = {aval.dtype for aval in avals} - {np.dtype(bool)} or {np.dtype(bool)}
-    if not step.states:
-        raise UnsupportedError("a step with no state")
-    if dtypes not in ({np.dtype(np.float32)}, {np.dtype(np.float64)}):
-        raise UnsupportedError(f"states and outputs of {' and '.join(sorted(map(str, dtypes)))}")
-    equations = needed((*step.after, *step.ys))
-    values = (*step.states, *step.xs, *(v for e in equations for v in (*e.inputs, *e.outputs)))
-    sizes = (size for value in values for size in getattr(value.aval, "shape", ()))
-    if not all(isinstance(size, int) for size in sizes) or not all(aval.size for aval in avals):
-        raise UnsupportedError("arrays that are empty or of symbolic size")
-    if any(value.varies and _is_partial_sum(value) for value in values):
-        raise UnsupportedError("arrays that are reduced or unreduced over a mesh")
-    shape = max((value.aval.shape for value in step.states), key=len)
-    errors = []
-    # States with no axis of features come last, since a state's last axis is far more often that.
-    for rank in (*reversed(range(len(least_batch), len(shape))), len(shape)):
-        if all(aval.shape[:rank] == shape[:rank] for aval in avals):
-            try:
-                return _with_batch(step, equations, shape[:rank], *dtypes)
-            except UnsupportedError as error:
-                errors.append(error)
-    places = {equation: index for index, equation in enumerate(equations)}
-    raise max(errors, key=lambda error: places.get(error.equation, len(places)))
-
-
-def obstacles(
-    step: TracedStep, equations: list[Equation], batch: tuple[int, ...], dtype: np.dtype
-) -> list[UnsupportedError]:
-    """An error for each equation that no program with this batch can express, in their order."""
-    return _Translator(step, batch, dtype, groups={}).obstacles(equations)
-
-
-def _is_partial_sum(value: Value) -> bool:
-    """Whether each device holds a term of it, or will hold one of its gradient."""
-    spec = getattr(getattr(value.aval, "sharding", None), "spec", None)
-    return spec is not None and bool(spec.unreduced or spec.reduced)
-
-
-def _with_batch(
-    step: TracedStep, equations: list[Equation], batch: tuple[int, ...], dtype: np.dtype
-) -> Translation:
-    """Only a program shows which products may not be merged. If any were, translate again."""
-    translation = _Translator(step, batch, dtype, groups={}).run(equations)
+    translation = _Translator(step, batch, dtype, groups={}).run()
+    # Only a program shows which products may not be merged. If any were, translate again.
     groups = groups_by_gradient(translation.program, translation.weights)
-    if all(len({groups[p.equation] for p in pieces}) == 1 for pieces in translation.weights):
+    if all(len({groups[p.use] for p in pieces}) == 1 for pieces in translation.weights):
         return translation
-    return _Translator(step, batch, dtype, groups).run(equations)
+    return _Translator(step, batch, dtype, groups).run()
+
+
+def obstacles(step: TracedStep, batch: Batch, dtype: np.dtype) -> Obstacles:
+    """All that `translate` would fail at, and not only the first."""
+    return _Translator(step, batch, dtype, groups={}).obstacles()
 
 
 class _Translator:
     def __init__(
-        self,
-        step: TracedStep,
-        batch: tuple[int, ...],
-        dtype: np.dtype,
-        groups: Mapping[Equation, Hashable],
+        self, step: TracedStep, batch: Batch, dtype: np.dtype, groups: Mapping[Hashable, Hashable]
     ) -> None:
         self.step, self.batch, self.graph = step, batch, Graph(dtype)
-        self.batch_axes = tuple(axis for axis, size in enumerate(batch) if size != 1)
-        self.batch_shape = tuple(batch[axis] for axis in self.batch_axes)
-        self.sources: list[Feed] = []
-        self.products = Products(self.graph, self._private_sequence, groups)
-        self.outer: dict[tuple[Value, BatchAxes, bool], Tensor] = {}
-        self.known: dict[Value, Tensor] = {}
-        for index, value in enumerate(step.states):
-            leaf = self.graph.leaf("state", index, row_width(value.aval.shape, self.batch_axes))
-            self.known[value] = dense(leaf, value.aval.shape, self.batch_axes)
+        self.known: dict[Value, Components] = {}
+        self.feeds = Feeds(self.graph, batch.sizes, self.known)
+        self.products = Products(self.graph, self.feeds.private_sequence, groups)
+        self.unheld = {v for index, v in enumerate(step.states) if not self._hold(v, index)}
 
-    def run(self, equations: list[Equation]) -> Translation:
-        for equation in equations:
-            try:
-                self._visit(equation)
-            except UnsupportedError as error:
-                # JAX can compute what depends on no state before the loop.
-                if equation.varies is Varies.WITH_STATE:
-                    error.equation = equation
-                    raise
-        return self._finish([self._result(value) for value in (*self.step.after, *self.step.ys)])
-
-    def obstacles(self, equations: list[Equation]) -> list[UnsupportedError]:
-        """Go on past each error. What follows from one is not blamed, until it fits a row again."""
-
-        def fits(value: Value) -> bool:
-            has_batch = value.aval.shape[: len(self.batch)] == self.batch
-            return has_batch and value.aval.dtype in (self.graph.dtype, bool)
-
-        errors, lost = [], {state for state in self.step.states if not fits(state)}
-        for equation in equations:
-            if lost.isdisjoint(equation.inputs):
-                try:
-                    self._visit(equation)
-                    continue
-                except UnsupportedError as error:
-                    if equation.varies is not Varies.WITH_STATE:
-                        continue
-                    error.equation = equation
-                    errors.append(error)
-            for value in equation.outputs:
-                if fits(value):
-                    width = row_width(value.aval.shape, self.batch_axes)
-                    leaf = self.graph.leaf("state", len(self.known), width)
-                    self.known[value] = dense(leaf, value.aval.shape, self.batch_axes)
-                else:
-                    lost.add(value)
-        return errors
-
-    def _visit(self, equation: Equation) -> None:
-        inputs = equation.inputs
-        if equation.varies is Varies.WITH_INPUT and not equation.is_linear:
-            # JAX may need it too, and two copies of the rule would each get a part of the gradient.
-            return
-        batch_axes = next(
-            (self.known[value].batch_axes for value in inputs if value in self.known), None
-        )
-        if is_with_matrix(equation):
-            operand = max(inputs, key=lambda value: value.varies)
-            if operand not in self.known and self._fitting(operand, self.batch_axes) is None:
-                return
-            results = [self.products.add(equation, self._read(operand, self.batch_axes, False))]
-        elif batch_axes is None:
-            if equation.varies is Varies.WITH_STATE:
-                raise UnsupportedError(equation.why_it_stays or f"the operation {equation.name}")
-            return
-        else:
-            looks_into = rowwise.is_elementwise(equation)
-            tensors = [self._read(value, batch_axes, looks_into) for value in inputs]
-            if equation.name in CUSTOM_CALLS:
-                results = custom.apply(self.graph, self.batch_shape, equation, tensors)
-            else:
-                results = rowwise.apply(self.graph, equation, tensors)
-        self.known.update(zip(equation.outputs, results, strict=True))
-
-    def _fitting(self, value: Value, batch_axes: BatchAxes) -> BatchAxes:
-        """`batch_axes`, if the value has the batch's sizes there."""
-        shape = value.aval.shape
-        sizes = tuple(shape[axis] if axis < len(shape) else None for axis in batch_axes or ())
-        return batch_axes if sizes == self.batch_shape else None
-
-    def _read(self, value: Value, batch_axes: BatchAxes, looks_into: bool) -> Tensor:
-        """A value beside others whose batch axes are `batch_axes`.
-
-        With `looks_into`, the program also takes the elementwise operations on inputs that made
-        it. Their result can be far larger than they are, and would be held for all steps.
-        """
-        if value in self.known:
-            return self.known[value]
-        key = (value, self._fitting(value, batch_axes), looks_into)
-        if key not in self.outer:
-            self.outer[key] = self._from_producer(*key) or self._leaf(value, key[1])
-        return self.outer[key]
-
-    def _from_producer(
-        self, value: Value, batch_axes: BatchAxes, looks_into: bool
-    ) -> Tensor | None:
-        if value.constant is not None and not value.aval.shape:
-            return rowwise.constant(self.graph, value)
-        equation = value.producer
-        if equation is None:
-            return None
-        is_computed = looks_into and value.varies and rowwise.is_elementwise(equation)
-        if not is_computed and equation.name not in _TRANSPARENT:
-            return None
-        inner = batch_axes
-        if equation.name == "broadcast_in_dim" and batch_axes:
-            axes = equation.params["broadcast_dimensions"]
-            inner = tuple(map(axes.index, batch_axes)) if set(batch_axes) <= set(axes) else None
-        try:
-            tensors = [self._read(operand, inner, looks_into) for operand in equation.inputs]
-            return rowwise.apply(self.graph, equation, tensors)[0].along(batch_axes)
-        except UnsupportedError:
-            return None
-
-    def _leaf(self, value: Value, batch_axes: BatchAxes) -> Tensor:
-        rowwise.check_real(value)
-        source = Feed(value, batch_axes, slice(0, row_width(value.aval.shape, batch_axes)))
-        if source not in self.sources:
-            self.sources.append(source)
-        kind = "sequence" if value.varies else "invariant"
-        leaf = self.graph.leaf(kind, self.sources.index(source), source.features.stop)
-        return dense(leaf, value.aval.shape, batch_axes)
-
-    def _private_sequence(self, view: View) -> View:
-        """A part of a sequence as a new one, which only a product will read."""
-        source = self.sources[view.node.detail]
-        self.sources.append(source._replace(features=slice(view.start, view.stop)))
-        return self.graph.leaf("sequence", len(self.sources) - 1, view.width)
-
-    def _result(self, value: Value) -> View:
-        places = self._read(value, self.batch_axes, False).along(self.batch_axes).places
-        return gather(
-            self.graph, np.broadcast_to(places, row_shape(value.aval.shape, self.batch_axes))
-        )
-
-    def _finish(self, results: list[View]) -> Translation:
-        count, matrices = len(self.step.states), [p.matrix() for p in self.products.all]
-        kept = assemble(self.graph, results[:count], results[count:], matrices)
+    def run(self) -> Translation:
+        step = self.step
+        if self.unheld:
+            raise UnsupportedError("a state that is no array of numbers with the batch's axes")
+        for equation in step.equations:
+            self._try(equation)
+        results = [*map(self._result, step.after, step.states), *map(self._result, step.ys)]
+        views, count = [view for view, _ in results], len(step.states)
+        matrices = [product.matrix() for product in self.products.all]
+        kept = assemble(self.graph, views[:count], views[count:], matrices)
         return Translation(
-            self.step,
+            step,
             kept.program,
-            self.batch,
-            sequences=[self.sources[index] for index in kept.sequences],
-            invariants=[self.sources[index] for index in kept.invariants],
+            self.batch.shape,
+            batch_axes=[axes for _, axes in results],
+            sequences=[self.feeds.all[index] for index in kept.sequences],
+            invariants=[self.feeds.all[index] for index in kept.invariants],
             weights=[self.products.all[index].pieces for index in kept.matrices],
         )
+
+    def obstacles(self) -> Obstacles:
+        """Go on past each error. What follows from one is not blamed, until it fits a row again."""
+        errors, lost = [], set(self.unheld)
+        for equation in self.step.equations:
+            if lost.isdisjoint(equation.inputs):
+                try:
+                    self._try(equation)
+                    continue
+                except UnsupportedError as error:
+                    errors.append(error)
+            lost.update(v for v in equation.outputs if not self._hold(v, len(self.step.states)))
+
+        def can_give(value: Value, state: Value | None) -> bool:
+            try:
+                return value not in lost and state not in lost and bool(self._result(value, state))
+            except UnsupportedError:
+                return False
+
+        return Obstacles(errors, self.unheld, can_give)
+
+    def _hold(self, value: Value, index: int) -> bool:
+        """Read a value from the state with this index, if a state can hold it."""
+        axes, (shape, dtype) = self.batch.axes_of(value), (value.aval.shape, value.aval.dtype)
+        if axes is None or not value.aval.size or not components.can_hold(self.graph, dtype):
+            return False
+        count = components.count(dtype)
+        leaf = self.graph.leaf("state", index, count * row_width(shape, axes))
+        tensors = [dense(view, shape, axes) for view in self.graph.split(leaf, count)]
+        is_integer = components.is_integer(dtype)
+        self.known[value] = (
+            integers.stored(self.graph, tensors, dtype) if is_integer else Components(tensors)
+        )
+        return True
+
+    def _try(self, equation: Equation) -> None:
+        try:
+            if results := self._results(equation):
+                self.known.update(zip(equation.outputs, results, strict=True))
+        except UnsupportedError as error:
+            # JAX can compute what depends on no state before the loop.
+            if equation.varies is Varies.WITH_STATE:
+                error.equation = equation
+                raise
+
+    def _results(self, equation: Equation) -> list[Components] | None:
+        """None leaves the equation to JAX."""
+        name, known = equation.name, [self.known[v] for v in equation.inputs if v in self.known]
+        if equation.varies is Varies.WITH_INPUT and not equation.is_linear:
+            # JAX may need it too, and two copies of the rule would each get a part of the gradient.
+            return None
+        if not known and equation.varies is Varies.WITH_STATE:
+            raise UnsupportedError(equation.why_it_stays or f"the operation {name}")
+        if not known:
+            return self._product_of_input(equation) if is_with_matrix(equation) else None
+        if name == "dot_general":
+            return [self._product(equation)]
+        if name in (*indexing.READS, *indexing.WRITES):
+            return [self._indexed(equation)]
+        axes, looks_into = known[0].first.batch_axes, rules.is_elementwise(equation)
+        operands = [self.feeds.read(value, axes, looks_into) for value in equation.inputs]
+        if name not in CUSTOM_CALLS:
+            return rules.apply(self.graph, equation, operands)
+        for dtype in (value.aval.dtype for value in (*equation.inputs, *equation.outputs)):
+            if components.is_complex(dtype):
+                raise UnsupportedError(f"a custom derivative in {dtype}")
+        if any(components.is_integer(value.aval.dtype) for value in equation.outputs):
+            raise UnsupportedError("a custom derivative that gives integers")
+        tensors = [operand.first for operand in operands]
+        results = custom.apply(self.graph, self.batch.sizes, equation, tensors)
+        return [Components([tensor]) for tensor in results]
+
+    def _product_of_input(self, equation: Equation) -> list[Components] | None:
+        """The input is taken to have the batch in the first of its axes that the product keeps."""
+        side = operand_index(equation)
+        value, (_, _, free) = equation.inputs[side], axes_of(equation, side)
+        long_axes = [axis for axis in free if value.aval.shape[axis] != 1]
+        axes = self.feeds.fitting(value, tuple(long_axes[: len(self.batch.sizes)]))
+        if axes is None:
+            return None
+        operand = self.feeds.read(value, axes, looks_into=False)
+        return [rules.multiply(self.graph, self.products, equation, operand)]
+
+    def _product(self, equation: Equation) -> Components:
+        axes = self._batch_axes_of_result(equation)
+        if is_with_matrix(equation):
+            side = operand_index(equation)
+            operand, (_, _, free) = self.known[equation.inputs[side]], axes_of(equation, side)
+            is_shared = not axes_of_operands(equation, axes)[1 - side]
+            vectors = math.prod(operand.first.places.shape[axis] for axis in free)
+            # Many vectors times one are better taken as a matrix times a vector.
+            if is_shared and (vectors == 1 or _has_several_outputs(equation, 1 - side)):
+                return rules.multiply(self.graph, self.products, equation, operand)
+        return rules.contract(self.graph, equation, self.feeds.operands(equation, axes), axes)
+
+    def _indexed(self, equation: Equation) -> Components:
+        axes, table = self._batch_axes_of_result(equation), equation.inputs[0]
+        is_embedding = (
+            table.varies is Varies.NEVER
+            and not axes_of_operands(equation, axes)[0]
+            and equation.name in indexing.READS
+        )
+        operands = self.feeds.operands(equation, axes)
+        return rules.index(
+            self.graph, equation, operands, axes, self.products if is_embedding else None
+        )
+
+    def _batch_axes_of_result(self, equation: Equation) -> tuple[int, ...]:
+        """The axes of its result that come from the batch's in each operand that is known."""
+        (result,), found = equation.outputs, []
+        known = {
+            i: self.known[v].first.batch_axes
+            for i, v in enumerate(equation.inputs)
+            if v in self.known
+        }
+        uses = [batch_axes.of_axis(equation, result, axis) for axis in range(result.aval.ndim)]
+        for number in range(len(self.batch.sizes)):
+            found += [
+                axis
+                for axis, each in enumerate(uses)
+                if all(each[i] == {axes[number]} for i, axes in known.items() if axes)
+            ][:1]
+        if len(found) < len(self.batch.sizes) or not all(known.values()) and self.batch.sizes:
+            raise UnsupportedError(f"{equation.name} across the rows of the batch")
+        return tuple(found)
+
+    def _result(self, value: Value, state: Value | None = None) -> tuple[View, tuple[int, ...]]:
+        """An output with its batch axes, or what a `state` becomes."""
+        graph, dtype = self.graph, value.aval.dtype
+        axes = self.batch.axes_of(state or value)
+        if state is None and value in self.known:
+            axes = self.known[value].first.batch_axes
+        if axes is None or not self.batch.fits_masks(axes) or not components.can_hold(graph, dtype):
+            raise UnsupportedError(f"a result of {dtype} with shape {value.aval.shape}")
+        tensors = self.feeds.read(value, axes, looks_into=False).tensors[-components.count(dtype) :]
+        shape = row_shape(value.aval.shape, axes)
+        views = (gather(graph, np.broadcast_to(t.along(axes).places, shape)) for t in tensors)
+        return halves.rounded(graph, graph.concat(views), dtype), axes
+
+
+def _has_several_outputs(equation: Equation, side: int) -> bool:
+    return any(equation.inputs[side].aval.shape[axis] > 1 for axis in axes_of(equation, side)[2])

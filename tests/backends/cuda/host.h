@@ -34,6 +34,8 @@ inline unsigned short float16_bits(float x) {
   return __builtin_bit_cast(unsigned short, static_cast<_Float16>(x));
 }
 
+inline float from_float16_bits(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
 inline unsigned short bfloat16_bits(float x) {
   const unsigned bits = __builtin_bit_cast(unsigned, x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -26,6 +26,8 @@ _EXPRESSIONS = {
     "abs": "fabsf({})",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
     "logistic": "logistic({})",
+    "round_bfloat16": "nearest_bfloat16({})",
+    "round_float16": "nearest_float16({})",
     "d_tanh": "{0} * (1 - {1} * {1})",
     "lt": "{} < {}",
     "le": "{} <= {}",
@@ -65,6 +67,8 @@ class Wanted(NamedTuple):
 def recurrent(program: Program) -> int | None:
     """The matrix whose product cannot leave the loop, if there is one."""
     found = [index for index, matrix in enumerate(program.matrices) if matrix.source is None]
+    if any(matrix.entries for matrix in program.matrices):
+        raise DeclinedError("the kernel's products are dense, but the step looks up an embedding")
     if len(found) > 1:
         raise DeclinedError(
             f"the kernel has one product with the state in a step, but this has {len(found)}, "

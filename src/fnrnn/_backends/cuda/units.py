@@ -8,10 +8,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fnrnn._program.elementwise import OPERATIONS, PRIMITIVES
+from fnrnn._program.elementwise import OPERATIONS, PRIMITIVES, ROUNDINGS
 from fnrnn._program.graph import Graph, Node, View, order
 from fnrnn._program.program import Views
 from fnrnn._tracing import rowwise
+
+_ACROSS_UNITS = {
+    **dict.fromkeys(("repeat", "tile"), "repeats features"),
+    **dict.fromkeys(("take", "put", "integers"), "picks features by their index"),
+    **dict.fromkeys(("cumsum", "reverse_cumsum"), "has a running sum over features"),
+}
 
 
 class DeclinedError(Exception):
@@ -93,7 +99,7 @@ class UnitTranslator:
         if op == "repeat" and args[0].width == 1 and args[0].node not in self._shares:
             return self._floats(args[0]) * self._count(node.width)
         if op not in OPERATIONS:
-            raise self._declined("repeats features" if op == "repeat" else "reduces over features")
+            raise self._declined(_ACROSS_UNITS.get(op, "reduces over features"))
         if any(arg.node in self._shares for arg in args):
             if not self._is_linear(node):
                 raise self._declined("has a gradient that is not a sum over them")
@@ -103,7 +109,7 @@ class UnitTranslator:
         )
 
     def _apply(self, op: str, floats: Views) -> View:
-        if op in PRIMITIVES or op in ("select", "rint"):
+        if op in PRIMITIVES or op in ("select", "rint", *ROUNDINGS.values()):
             return self.graph.apply(op, *floats)
         return rowwise.inline(self.graph, OPERATIONS[op], *floats)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -30,11 +31,7 @@ def infer(
     step: TracedStep, flow: Flow | None, consts: Sequence[Array], problem: ScanProblem
 ) -> Results:
     """The final states and the outputs, where no derivative is taken."""
-
-    def unguarded(state: list[Array], now: OneStep) -> Results:
-        return step(consts, state, now.xs)
-
-    body = _with_stand_ins(unguarded, problem, step, flow, detach=False)
+    body = _unguarded(step, flow, consts, problem)
     return spans.in_blocks(partial(_scan, body), block_size(step, problem), problem)
 
 
@@ -50,6 +47,46 @@ def run(
     step: TracedStep, flow: Flow | None, consts: Sequence[Array], problem: ScanProblem, hoists: bool
 ) -> Results:
     """The same, for JAX to differentiate. If it `hoists`, products may leave the loop."""
+    body = _guarded(step, flow, consts, problem)
+
+    def run_span(state: list[Array], span: Span) -> Results:
+        if hoists and any(hoisting.moved(step, span.loop.length)):
+            return hoisting.run(body, span.loop, state, OneStep(span.xs, span.valid, span.restart))
+        return _scan(body, state, span)
+
+    return spans.checkpointed(run_span, problem)
+
+
+def at_once(
+    step: TracedStep,
+    flow: Flow | None,
+    consts: Sequence[Array],
+    problem: ScanProblem,
+    for_gradient: bool,
+) -> Results:
+    """A step that has no state, and nothing that must stay in a loop, for all steps at once."""
+    problem = problem._replace(masks=problem.masks._replace(resets=None))
+    body = (_guarded if for_gradient else _unguarded)(step, flow, consts, problem)
+
+    def run_span(state: list[Array], span: Span) -> Results:
+        steps = OneStep(span.xs, span.valid, None)
+        return jax.vmap(partial(body, state), axis_size=span.loop.length)(steps)
+
+    return spans.checkpointed(run_span, problem)
+
+
+def _unguarded(
+    step: TracedStep, flow: Flow | None, consts: Sequence[Array], problem: ScanProblem
+) -> MaskedStep:
+    def unguarded(state: list[Array], now: OneStep) -> Results:
+        return step(consts, state, now.xs)
+
+    return _with_stand_ins(unguarded, problem, step, flow, detach=False)
+
+
+def _guarded(
+    step: TracedStep, flow: Flow | None, consts: Sequence[Array], problem: ScanProblem
+) -> MaskedStep:
     guards = None
     if flow is not None:
         replaced = [v for v in step.states if flow.is_separate(v)]
@@ -62,14 +99,7 @@ def run(
         replacements = None if guards is None else guards._replace(now=now.valid).replacements()
         return step(consts, state, now.xs, replacements)
 
-    body = _with_stand_ins(guarded, problem, step, flow, detach=True)
-
-    def run_span(state: list[Array], span: Span) -> Results:
-        if hoists and any(hoisting.moved(step, span.loop.length)):
-            return hoisting.run(body, span.loop, state, OneStep(span.xs, span.valid, span.restart))
-        return _scan(body, state, span)
-
-    return spans.checkpointed(run_span, problem)
+    return _with_stand_ins(guarded, problem, step, flow, detach=True)
 
 
 def _with_stand_ins(

@@ -53,6 +53,7 @@ class Table:
     stride: int = 0
     offset: int = 0
     is_fetched: bool = False
+    constants: Sequence[int] = ()  # `encode` puts them in the program's list.
 
 
 class Operand(NamedTuple):
@@ -81,6 +82,7 @@ class Product(NamedTuple):
     outputs: int
     inputs: int
     gates: int
+    entries: int
     is_transposed: bool
     adds: bool
     weight: str
@@ -105,6 +107,8 @@ class Instruction:
     reads: list[tuple[Operand, int]]
     width: int
     group: int = 1
+    stride: int = 1
+    is_elementwise: bool = True
     products: list[Product] = field(default_factory=list)
 
     @property
@@ -152,18 +156,17 @@ def encode(
                     "operations.h if it is not there, and install fnrnn again."
                 )
             opcode = opcodes.index(instruction.op)
-            instructions.append([opcode, instruction.width, instruction.group, len(operands)])
+            sizes = instruction.width, instruction.group, instruction.stride
+            instructions.append([opcode, *sizes, len(operands)])
             operands += [words([operand]) for operand in instruction.operands]
         stages.append([len(products), len(instructions), stage.units])
     products = list(map(words, products))
-    lists = (
-        states,
-        [words(vars(t).values()) for t in tables],
-        products,
-        stages,
-        instructions,
-        operands,
-    )
+    described, constants = [], []
+    for t in tables:
+        index = len(constants) if t.constants else t.index
+        described.append(words([t.kind, t.width, t.gates, index, t.stride, t.offset, t.is_fetched]))
+        constants += [[bits] for bits in t.constants]
+    lists = (states, described, products, stages, instructions, operands, constants)
     encoded = words([reverse, restarts, len(code.hoisted)])
     for records in lists:
         encoded += [len(records), *(word for record in records for word in record)]

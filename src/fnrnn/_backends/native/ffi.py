@@ -152,7 +152,7 @@ def _call(
 
 def _cost(program: Program) -> int:
     """That of one row's step, in multiply-adds. Any other operation counts as an activation."""
-    products = sum(m.outputs * (m.inputs // m.heads) for m in program.matrices)
+    products = sum(matrix.cost for matrix in program.matrices)
     nodes = order((*program.after, *program.outputs))
     widths = (max(view.width for view in (node.whole, *node.args)) for node in nodes if node.args)
     return products + _ACTIVATION_COST * sum(widths)

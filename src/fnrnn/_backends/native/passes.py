@@ -4,9 +4,10 @@ A buffer's name ends in its direction, if it has one, and then in its index.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
-from fnrnn._backends.native import shortcuts, staging
+from fnrnn._backends.native import shortcuts, spreads, staging
 from fnrnn._backends.native.code import (
     NOWHERE,
     Buffers,
@@ -19,10 +20,10 @@ from fnrnn._backends.native.code import (
     State,
     Table,
 )
-from fnrnn._backends.native.selection import Selection
+from fnrnn._backends.native.selection import KNOWN, Selection
 from fnrnn._backends.native.shortcuts import Shortcut
 from fnrnn._engine.problem import Layer
-from fnrnn._program.graph import Node, View, order
+from fnrnn._program.graph import Graph, Node, View, order
 from fnrnn._program.program import Views
 
 
@@ -45,7 +46,7 @@ def forward(layer: Layer, direction: int, save: bool) -> Code:
     hoisted = []
     for node in order(view for view, _ in sinks):
         if node.op == "product" and program.matrices[node.detail].source is not None:
-            result = selection.hoist(node, program.matrices[node.detail].heads)
+            result = selection.hoist(node, program.matrices[node.detail])
             hoisted += builder.products(node.detail, selection.place(node.args[0]), result, NOWHERE)
 
     def multiply(node: Node, x: Operand, y: Operand) -> list[Product]:
@@ -63,7 +64,11 @@ def backward(layer: Layer, direction: int, live: tuple[bool, ...], buffers: Buff
         shortcuts.backward(layer, live),
         program.backward(live, layer.dead_states)[1:],
     )
-    d_before, d_sequences, d_invariants, d_products, operands = builder.shortened(shortcut, *groups)
+    d_before, d_sequences, d_invariants, d_products, operands = groups
+    totals = [_added_to_totals(graph, *pair) for pair in enumerate(d_invariants)]
+    d_before, d_sequences, d_products, operands, *totals = builder.shortened(
+        shortcut, d_before, d_sequences, d_products, operands, *totals
+    )
     sources = {matrix.source for matrix in program.matrices}
 
     def is_wanted(name: str, index: int | None) -> bool:
@@ -73,11 +78,10 @@ def backward(layer: Layer, direction: int, live: tuple[bool, ...], buffers: Buff
     for index, view in enumerate(d_sequences):
         if is_wanted("d_sequence", index) and index not in sources:
             sinks.append((view, Operand(builder.table("d_sequence", index))))
-    for index, view in enumerate(d_invariants):
-        total, start = graph.leaf("d_invariant", index, view.width), 0
-        for part in view.parts if is_wanted("d_invariant", index) else ():
-            added = graph.apply("add", part, graph.part(total, start, part.width))
-            sinks.append((added, Operand(builder.table("d_invariant", index), start)))
+    for index, parts in enumerate(totals):
+        start = 0
+        for part in parts if is_wanted("d_invariant", index) else ():
+            sinks.append((part, Operand(builder.table("d_invariant", index), start)))
             start += part.width
     in_blocks = [
         index
@@ -92,7 +96,7 @@ def backward(layer: Layer, direction: int, live: tuple[bool, ...], buffers: Buff
     selection = builder.select([*roots, *multiplied.values()])
     ys = {index: selection.keep(d_products[index]) for index in (*in_steps, *in_blocks)}
     xs = {
-        index: selection.keep(x) if x.node.args or x.node.op == "constant" else selection.place(x)
+        index: selection.keep(x) if x.node.args or x.node.op in KNOWN else selection.place(x)
         for index, x in multiplied.items()
     }
 
@@ -115,6 +119,24 @@ def backward(layer: Layer, direction: int, live: tuple[bool, ...], buffers: Buff
     return Code(builder.states(homes), hoisted, stages)
 
 
+def _added_to_totals(graph: Graph, index: int, gradient: View) -> Views:
+    """Each part of an invariant's gradient, plus what the later steps have summed there."""
+
+    def added(term: View, total: View) -> View:
+        node = term.node
+        if term.is_whole and node.op == "add" and node.args[1].node.op == "mul":
+            # One product after another, each joins its addition in one instruction.
+            return added(node.args[1], added(node.args[0], total))
+        return graph.apply("add", term, total)
+
+    totals = graph.leaf("d_invariant", index, gradient.width)
+    starts = itertools.accumulate((part.width for part in gradient.parts), initial=0)
+    return tuple(
+        added(part, graph.part(totals, start, part.width))
+        for part, start in zip(gradient.parts, starts, strict=False)
+    )
+
+
 class _Pass:
     def __init__(self, layer: Layer, direction: int, is_backward: bool) -> None:
         self.program, self.direction, self.directions = layer.program, direction, len(layer.reverse)
@@ -122,9 +144,9 @@ class _Pass:
         self.table = functools.cache(self._table)
 
     def shortened(self, shortcut: Shortcut | None, *groups: Views) -> list[Sequence[View]]:
-        return [
-            shortcut.apply(self.program.graph, views) if shortcut else views for views in groups
-        ]
+        """The same values, by the instructions that do the work of several nodes."""
+        apply = shortcut.apply if shortcut else spreads.fused
+        return [apply(self.program.graph, views) for views in groups]
 
     def select(self, roots: Sequence[View]) -> Selection:
         return Selection(roots, lambda node: self.table(node.op, node.detail))
@@ -142,11 +164,14 @@ class _Pass:
             if adds:
                 reads += writes
             units = node.width // result.table.gates
-            return Instruction(node.op, writes, reads, units, products=products)
+            by_units = not products[0].entries
+            return Instruction(
+                node.op, writes, reads, units, is_elementwise=by_units, products=products
+            )
 
         for sink in sinks:
             selection.put(*sink)
-        instructions = selection.emit(instruction, [m.heads for m in self.program.matrices])
+        instructions = selection.emit(instruction, self.program.matrices)
         has_products = any(each.products for each in instructions)
         return staging.stages(instructions, has_products and not self.is_backward)
 
@@ -164,6 +189,7 @@ class _Pass:
             outputs=outputs,
             inputs=inputs,
             gates=y.table.gates,
+            entries=matrix.entries,
             is_transposed=matrix.is_transposed,
             adds=False,
             weight=weight,

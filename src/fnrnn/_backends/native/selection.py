@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fnrnn._backends.native import spreads
 from fnrnn._backends.native.code import Instruction, Kind, Operand, Table
 from fnrnn._backends.native.fusions import FUSIONS, Pair
+from fnrnn._backends.native.spreads import Shape
 from fnrnn._program.elementwise import OPERATIONS
 from fnrnn._program.graph import Node, View, order
+from fnrnn._program.program import Matrix
 
 PRODUCTS = ("product", "transposed")
+KNOWN = ("constant", "integers")
 # A product's instruction, from its operand, its result, and whether it adds to that.
 Multiply = Callable[[Node, Operand, Operand, bool], Instruction]
 _MOST_GATES = 8  # Each is padded to whole vectors.
@@ -67,13 +71,13 @@ class Selection:
             self.put(view, self._kept[view])
         return self._kept[view]
 
-    def hoist(self, node: Node, heads: int) -> Operand:
+    def hoist(self, node: Node, matrix: Matrix) -> Operand:
         """The place of a product that is taken for a whole block. Call this before `put`."""
-        self._places[node] = Operand(self._product_table(node, Kind.BLOCK, heads))
+        self._places[node] = Operand(self._product_table(node, Kind.BLOCK, matrix))
         self._fused[node] = None
         return self._places[node]
 
-    def emit(self, multiply: Multiply, heads: Sequence[int]) -> list[Instruction]:
+    def emit(self, multiply: Multiply, matrices: Sequence[Matrix]) -> list[Instruction]:
         """The instructions, each after those that it reads. `multiply` makes that of a product."""
         for node in reversed(self._nodes):
             if node.op == "concat" and node not in self._places:
@@ -83,7 +87,7 @@ class Selection:
             if not self._fused.get(node, True) or not node.args or node.op == "concat":
                 pass
             elif node.op in PRODUCTS:
-                table = self._product_table(node, Kind.STEP, heads[node.detail])
+                table = self._product_table(node, Kind.STEP, matrices[node.detail])
                 operand, result = (
                     self._dense(node.args[0]),
                     self._places.setdefault(node, Operand(table)),
@@ -100,7 +104,7 @@ class Selection:
     def place(self, view: View) -> Operand:
         node = view.node
         if node not in self._places:
-            table = _constant(node.detail) if node.op == "constant" else self._leaf(node)
+            table = _constant(node) if node.op in KNOWN else self._leaf(node)
             self._places[node] = Operand(table)
         return self._places[node].plus(view.start)
 
@@ -145,23 +149,28 @@ class Selection:
             self._places[node] = self._number(args[0])
             return
         result = self._places.setdefault(
-            node, Operand(Table(Kind.TILE, node.width, 1 if node.width > 1 else 0))
+            node, Operand(Table(Kind.TILE, node.width, 0 if _is_number(node) else 1))
         )
         if node.op in OPERATIONS:
             find = self._number if node.width == 1 else self.place
             self._add(op, result, node.width, [(find(arg), node.width) for arg in args])
         else:
-            self._add(op, result, node.width, [(self._dense(arg), arg.width) for arg in args])
+            reads = [(self._dense(arg), arg.width) for arg in args]
+            self._add_shaped(op, (result, node.width), reads, spreads.shape_of(node))
 
     def _add(self, op: str, result: Operand, width: int, reads: list[tuple[Operand, int]]) -> None:
-        narrow, wide = sorted((width, reads[0][1]))
-        self._instructions.append(Instruction(op, [(result, width)], reads, narrow, wide // narrow))
+        self._instructions.append(Instruction(op, [(result, width)], reads, width))
+
+    def _add_shaped(
+        self, op: str, write: tuple[Operand, int], reads: list[tuple[Operand, int]], shape: Shape
+    ) -> None:
+        self._instructions.append(Instruction(op, [write], reads, *shape, is_elementwise=False))
 
     def _number(self, view: View) -> Operand:
         place = self.place(view)
         if place.table.gates and view not in self._numbers:
             self._numbers[view] = Operand(Table(Kind.TILE, 1, 0))
-            self._add("repeat", self._numbers[view], 1, [(place, 1)])
+            self._add_shaped("repeat", (self._numbers[view], 1), [(place, 1)], Shape(1, 1, 1))
         return self._numbers.get(view, place)
 
     def _dense(self, view: View) -> Operand:
@@ -172,7 +181,7 @@ class Selection:
         self._add("copy", filled, view.width, [(place, view.width)])
         return filled
 
-    def _product_table(self, node: Node, kind: Kind, heads: int) -> Table:
+    def _product_table(self, node: Node, kind: Kind, matrix: Matrix) -> Table:
         """If it is read gate by gate, those take turns, so that a band of units lies together."""
         reads = self._reads[node]
         if (reader := reads[0][0]) and reader.op == "shortcut":
@@ -184,17 +193,21 @@ class Selection:
             and (reader is None or reader.op in (*OPERATIONS, "concat"))
             for reader, view in reads
         )
-        if by_gate and node.op == "product" and heads == 1 and width > 1 and gates <= _MOST_GATES:
+        is_dense = node.op == "product" and matrix.heads == 1 and not matrix.entries
+        if by_gate and is_dense and width > 1 and gates <= _MOST_GATES:
             return Table(kind, width, gates)
         return Table(kind, node.width)
 
 
-def _constant(value: float) -> Table:
+def _constant(node: Node) -> Table:
     with np.errstate(over="ignore"):
-        return Table(Kind.CONSTANT, 1, 0, int(np.float32(value).view(np.uint32)))
+        bits = np.array(node.detail, np.float32).view(np.uint32).tolist()
+    if node.op == "constant":
+        return Table(Kind.CONSTANT, 1, 0, bits)
+    return Table(Kind.CONSTANT, node.width, constants=bits)
 
 
 def _is_number(node: Node) -> bool:
     if node.op == "repeat":
         return node.args[0].width == 1
-    return node.width == 1 and node.op not in PRODUCTS
+    return node.width == 1 and node.op in (*OPERATIONS, "sum", "largest", "argmax")

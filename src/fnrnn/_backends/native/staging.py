@@ -18,8 +18,6 @@ from collections import defaultdict
 
 from fnrnn._backends.native.code import Instruction, Kind, Operand, Stage, Table
 
-_NOT_ELEMENTWISE = ("sum", "mul_sum", "largest", "repeat")
-
 
 def stages(instructions: list[Instruction], starts_with_product: bool) -> list[Stage]:
     """A stage is all the products that can be taken, and then the instructions up to the next."""
@@ -100,7 +98,7 @@ def _units(group: list[Instruction]) -> int:
     written = {operand.table for instruction in group for operand, _ in instruction.writes}
     is_even = all(
         instruction.width == units
-        and instruction.op not in _NOT_ELEMENTWISE
+        and instruction.is_elementwise
         and len(instruction.products) <= 1
         and all(o.offset % units == 0 for o in instruction.operands if o.table in written)
         for instruction in group

@@ -42,6 +42,9 @@ from fnrnn._program.evaluate import Evaluator
 from fnrnn._program.graph import Node, order
 from fnrnn._program.program import Program, Views
 
+# Going backward: the gradients of the states and of the reset states, and some invariants' so far.
+_Carried = tuple[Arrays, Arrays | None, Arrays]
+
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def run(layer: Layer, inputs: Inputs) -> Outputs:
@@ -164,8 +167,9 @@ def _scan_backward(
     d_after, d_before, d_sequences, d_invariants, d_products, operands = program.backward(
         live, layer.dead_states
     )
-    wanted = (*d_products, *d_sequences, *d_invariants)
-    nodes = [node for node in order((*d_before, *wanted)) if node.op == "transposed"]
+    running = stacking.too_wide(program, d_invariants)
+    wanted = (*d_products, *d_sequences, *(view for view in d_invariants if view not in running))
+    nodes = [node for node in order((*d_before, *wanted, *running)) if node.op == "transposed"]
     linears = list(zip(program.matrices, fixed.weights, strict=True))
     transposed = [partial(products.product, *pair, transposed=True) for pair in linears]
     multiply = {node: transposed[node.detail](schedule) for node in nodes}
@@ -184,10 +188,8 @@ def _scan_backward(
             "invariant": invariants,
         }
 
-    def step(
-        carry: tuple[Arrays, Arrays | None], scanned: tuple[Scanned, Arrays]
-    ) -> tuple[tuple[Arrays, Arrays | None], list[Array]]:
-        (d_state, d_reset), (now, before) = carry, scanned
+    def step(carry: _Carried, scanned: tuple[Scanned, Arrays]) -> tuple[_Carried, list[Array]]:
+        (d_state, d_reset, sums), (now, before) = carry, scanned
         given = leaves(now, before, fixed.invariants) | {"d_output": where(now.valid, now.kept[2])}
         d_state = Evaluator(given | {"d_state": d_state}, {}).all(d_after)
         known: dict[Node, Array] = {}
@@ -208,12 +210,15 @@ def _scan_backward(
         passed = values.all(d_before)
         if d_reset is not None:
             d_reset = jax.tree.map(jnp.add, d_reset, where(now.restart, passed))
-        return (where(now.valid, restarted(now.restart, passed, None), d_state), d_reset), stacked
+        sums = tuple(map(jnp.add, sums, where(now.valid, values.all(list(running)))))
+        d_state = where(now.valid, restarted(now.restart, passed, None), d_state)
+        return (d_state, d_reset, sums), stacked
 
     after = Evaluator(leaves(steps, fixed.initial, ()), {}).all(program.state_locations)
     before = states_before(steps, fixed, after, has_gaps)
-    carry = (fixed.d_final, jax.tree.map(jnp.zeros_like, fixed.reset_state))
-    (d_initial, d_reset), stacked = schedule.scan(step, carry, (steps, before), reverse=True)
+    zeros = (fixed.reset_state, tuple(fixed.invariants[index] for index in running.values()))
+    carry = (fixed.d_final, *jax.tree.map(jnp.zeros_like, zeros))
+    (d_initial, d_reset, sums), stacked = schedule.scan(step, carry, (steps, before), reverse=True)
 
     stacks = dict(zip((*in_products, *others), stacked, strict=True))
     total = partial(stacking.assemble, stacks=stacks, zeros=jnp.zeros_like(steps.xs[0][..., :1]))
@@ -229,7 +234,10 @@ def _scan_backward(
         d_weights.append(products.gradient(matrix, linear, dy, x))
         if matrix.source is not None:
             dxs[matrix.source] = products.product(matrix, linear, transposed=True)(dy)
-    summed = tuple(total(view).sum(0) for view in d_invariants)
+    in_loop = dict(zip(running, sums, strict=True))
+    summed = tuple(
+        in_loop[view] if view in running else total(view).sum(0) for view in d_invariants
+    )
     return tuple(dxs), Unscanned(tuple(d_weights), summed, d_initial, d_reset)
 
 

@@ -1,7 +1,9 @@
 """The products of a program's matrices. Half types stay half in them, and sum in float32."""
 
 from collections.abc import Callable
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,6 +23,8 @@ def product(
     """
     weight, bias = linear
     wide, precision = state_dtype(weight.dtype), matrix.precision
+    if matrix.entries:
+        return partial(_look_up, matrix, weight)
     if matrix.heads > 1:
         blocks = weight.reshape(matrix.heads, -1, weight.shape[-1])
         subscripts = "...ho,hoi->...hi" if transposed else "...hi,hoi->...ho"
@@ -43,6 +47,9 @@ def product(
 def gradient(matrix: Matrix, linear: Linear, dy: Array, x: Array) -> Linear:
     """The gradients of the weight and the bias, summed over time and the batch."""
     weight, bias = linear
+    if matrix.entries:
+        _, pull_back = jax.vjp(lambda table: _look_up(matrix, table, x), weight)
+        return Linear(*pull_back(dy))
     axes, wide = tuple(range(x.ndim - 1)), state_dtype(weight.dtype)
     d_bias = None if bias is None else dy.sum(axes, wide).astype(bias.dtype)
     heads: tuple[int, ...] = ()
@@ -57,6 +64,12 @@ def gradient(matrix: Matrix, linear: Linear, dy: Array, x: Array) -> Linear:
         out_sharding=explicit_sharding(weight),
     )
     return Linear(d_weight.reshape(weight.shape).astype(weight.dtype), d_bias)
+
+
+def _look_up(matrix: Matrix, table: Array, indices: Array) -> Array:
+    indices = jnp.maximum(indices[..., : matrix.inputs].astype(jnp.int32), 0)
+    sharding = explicit_sharding(indices[..., None])
+    return lax.collapse(table.at[indices].get(mode="clip", out_sharding=sharding), -2)
 
 
 def _by_head(matrix: Matrix, x: Array) -> Array:

@@ -12,6 +12,17 @@ from jax import Array
 
 from fnrnn._backends.xla.schedule import widen
 from fnrnn._program.graph import View
+from fnrnn._program.program import Program
+
+
+def too_wide(program: Program, d_invariants: Sequence[View]) -> dict[View, int]:
+    """The invariants' gradients that the loop sums as it goes, each with its index.
+
+    Those are wider than any gate, as a memory for attention is. Stacked, they would be the largest
+    arrays of the pass.
+    """
+    widest = max(*program.states, *(matrix.outputs for matrix in program.matrices), 0)
+    return {view: index for index, view in enumerate(d_invariants) if view.width > widest}
 
 
 def others(wanted: Sequence[View], operands: Sequence[View]) -> list[View]:

@@ -47,6 +47,12 @@ __device__ inline unsigned short float16_bits(float x) {
   return bits;
 }
 
+__device__ inline float from_float16_bits(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
 #endif
 
 using Index = long long;
@@ -62,6 +68,11 @@ struct Float16 {
 __device__ inline void store(float* to, float x) { *to = x; }
 __device__ inline void store(Bfloat16* to, float x) { to->bits = bfloat16_bits(x); }
 __device__ inline void store(Float16* to, float x) { to->bits = float16_bits(x); }
+
+__device__ inline float nearest_bfloat16(float x) {
+  return __uint_as_float(unsigned{bfloat16_bits(x)} << 16);
+}
+__device__ inline float nearest_float16(float x) { return from_float16_bits(float16_bits(x)); }
 
 // `__expf` loses about |x| units in the last place, which matters only where the result is tiny.
 __device__ inline float logistic(float x) { return reciprocal(1.0f + __expf(-x)); }

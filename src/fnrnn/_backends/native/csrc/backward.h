@@ -43,9 +43,12 @@ class Backward : Pass {
     };
     const WeightGradient* gradients = arena.fill(products.size, [&](Index i) {
       const Product& m = products[i];
-      const WeightGradient gradient{place(m.d_weight, m.first, m.outputs * m.inputs),
-                                    place(m.d_bias, 0, m.outputs), m.outputs, m.inputs,
-                                    m.is_transposed != 0};
+      const WeightGradient gradient{place(m.d_weight, m.first, m.weights()),
+                                    place(m.d_bias, 0, m.outputs),
+                                    m.outputs,
+                                    m.inputs,
+                                    m.is_transposed != 0,
+                                    m.entries};
       if (m.d_weight != kNone) widest = std::max(widest, m.is_transposed ? m.outputs : m.inputs);
       return gradient;
     });
@@ -67,7 +70,7 @@ class Backward : Pass {
       for (Index i = 0; job % plan.slices && i < sums_[job].gradients.size; ++i) {
         const WeightGradient& total = sums_[job - job % plan.slices].gradients[i];
         const WeightGradient& part = sums_[job].gradients[i];
-        add_all(total.weight, part.weight, total.outputs * total.inputs);
+        add_all(total.weight, part.weight, total.weights());
         add_all(total.bias, part.bias, total.outputs);
       }
     }

@@ -99,7 +99,7 @@ class Checker {
   void check(const Table& t) {
     require(within(t.kind, 0, kConstant) && within(t.width, 1, kMaxWidth) &&
                 within(t.gates, t.kind < kBlock, t.kind < kBlock ? 1 : kMaxGates) &&
-                (t.kind != kConstant || !t.gates) && (t.gates || t.width == 1) &&
+                (t.kind != kConstant || t.gates <= 1) && (t.gates || t.width == 1) &&
                 (!t.is_fetched || t.kind == kSequence),
             "a table is out of range");
     count(static_cast<double>(p_.positions()) * static_cast<double>(t.extent()));
@@ -117,6 +117,8 @@ class Checker {
       const bool has_home = program_.states[t.index].home.table != kNone;
       require(p_.backward || t.kind == kBefore || (t.kind == kPassed && !has_home),
               "a table does not fit its state");
+    } else if (t.kind == kConstant && t.gates) {
+      require(within(t.index, 0, program_.constants.size - t.width), "a constant is missing");
     }
   }
 
@@ -170,10 +172,10 @@ class Checker {
                 within(m.first, 0, kMaxWidth * kMaxWidth) &&
                 within(m.is_transposed, 0, m.d_bias == kNone),
             "a product is out of range");
-    count(static_cast<double>(m.outputs) * static_cast<double>(m.inputs));
+    if (m.entries) check_lookup(m);
+    count(static_cast<double>(m.weights()));
     if (const Buffer* weight = find(m.weight, kRead)) {
-      buffer(m.weight, std::max(weight->size, m.first + m.outputs * m.inputs), kRead,
-             Type(p_.weight_type));
+      buffer(m.weight, std::max(weight->size, m.first + m.weights()), kRead, Type(p_.weight_type));
       optional(m.d_weight, weight->size, kWrite);
     }
     optional(m.bias, m.outputs, kRead);
@@ -192,28 +194,39 @@ class Checker {
     }
   }
 
+  void check_lookup(const Product& m) const {
+    require(within(m.entries, 1, kMaxWidth) && m.outputs % m.inputs == 0 && m.gates == 1 &&
+                !m.is_transposed && Type(p_.weight_type) == Type::kFloat32 && m.bias == kNone &&
+                m.d_bias == kNone && m.dx.table == kNone,
+            "a lookup is out of range");
+  }
+
   void check(const Instruction& op) const {
     require(within(op.opcode, 0, operations_.size - 1), "an opcode is unknown");
     const Signature& signature = operations_[op.opcode];
     const Index count = signature.results + signature.arguments;
     require(within(op.width, 1, kMaxWidth) && within(op.group, 1, kMaxWidth) &&
-                op.width * op.group <= kMaxWidth &&
+                within(op.stride, 1, kMaxWidth) &&
                 within(op.operands, 0, program_.operands.size - count),
             "an instruction is out of range");
     const Operand* operands = program_.operands.data + op.operands;
-    const bool is_uniform = !check(operands[0], op.width, kWrite).gates;
+    const auto elements = [&](Index i) {
+      if (signature.is_elementwise()) return op.width;
+      require(op.elements<double>(signature.axes[i]) <= kMaxWidth, "an instruction is too wide");
+      return op.elements(signature.axes[i]);
+    };
+    const bool is_uniform = !check(operands[0], elements(0), kWrite).gates;
     require(!is_uniform || op.width == 1, "a vector is written to a number");
     for (Index i = 0; i < count; ++i) {
       const Use use = i < signature.results ? kWrite : kRead;
       if (signature.layouts) {
         check_layout(operands[i], signature.layouts[i], op.width, use);
-      } else if (signature.form == Form::kElementwise) {
+      } else if (signature.is_elementwise()) {
         // A number is computed in every lane, so it reads a whole vector of each operand.
         const bool is_number = !check(operands[i], op.width, use).gates;
         require(is_number == is_uniform || (is_number && use == kRead), "a number reads a vector");
       } else {
-        const bool is_wide = (use == kRead) == (signature.form == Form::kReduction);
-        check_dense(operands[i], op.width * (is_wide ? op.group : 1), use);
+        check_dense(operands[i], elements(i), use);
       }
     }
   }
@@ -225,11 +238,12 @@ class Checker {
             "a stage is out of range");
     for (Index i = previous.products; stage.units && i < stage.products; ++i) {
       const Product& m = program_.products[i];
-      require((p_.backward ? m.inputs : m.outputs / m.gates) == stage.units, "a stage is uneven");
+      require((p_.backward ? m.inputs : m.outputs / m.gates) == stage.units && !m.entries,
+              "a stage is uneven");
     }
     for (Index i = previous.instructions; stage.units && i < stage.instructions; ++i) {
       const Instruction& op = program_.instructions[i];
-      require(operations_[op.opcode].form == Form::kElementwise && op.width == stage.units,
+      require(operations_[op.opcode].is_elementwise() && op.width == stage.units,
               "a stage is uneven");
     }
   }
@@ -283,6 +297,7 @@ Problem read_problem(Span<Index> words, Span<Signature> operations, Buffers* arg
     reader.read(program.stages);
     reader.read(program.instructions);
     reader.read(program.operands);
+    reader.read(program.constants);
     Checker(p, program, operations).check();
   }
   require(reader.is_done(), "it has words to spare");

@@ -21,6 +21,11 @@ FNRNN_INLINE Vec with_sign(Vec size, Vec of) { return Vec(Bits(size) | (Bits(of)
 FNRNN_INLINE Vec maximum(Vec a, Vec b) { return (a > b) | (a != a) ? a : b; }
 FNRNN_INLINE Vec minimum(Vec a, Vec b) { return (a < b) | (a != a) ? a : b; }
 
+template <int kCount>
+FNRNN_INLINE Wide<kCount> maximum(const Wide<kCount>& a, const Wide<kCount>& b) {
+  return FNRNN_EACH_PART(kCount, maximum(a.part[i], b.part[i]));
+}
+
 // For what is rare enough to leave to the C library.
 template <class Function, class... Vectors>
 FNRNN_INLINE Vec by_lane(const Function& function, Vectors... x) {
@@ -33,6 +38,19 @@ FNRNN_INLINE Vec by_lane(const Function& function, Vectors... x) {
 FNRNN_INLINE Vec nearest(Vec x) {
   constexpr float kWhole = 1 << 23;
   return magnitude(x) < kWhole ? with_sign((magnitude(x) + kWhole) - kWhole, x) : x;
+}
+
+// To the nearest bfloat16, ties to even.
+FNRNN_INLINE Vec nearest_bfloat16(Vec x) {
+  return x != x ? x : Vec((Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) & 0xffff0000);
+}
+
+// To the nearest float16. Adding 2^13 times a number's power of two leaves it 10 bits after that.
+FNRNN_INLINE Vec nearest_float16(Vec x) {
+  constexpr float kLeastNormal = 0x1p-14f, kOverflow = 65520;
+  const Vec size = magnitude(x);
+  const Vec shift = Vec(Bits(at_least(size, kLeastNormal)) & 0x7f800000) * 0x1p13f;
+  return with_sign(size >= kOverflow ? splat(kInfinity) : magnitude((size + shift) - shift), x);
 }
 
 // Past kExpLimit, the last stretch to overflow is reached as e exp(x - 1).
@@ -72,7 +90,7 @@ template <bool kCosine>
 FNRNN_INLINE Vec sine(Vec x) {
   // Pi in parts short enough that their multiples are exact, up to this size of x.
   constexpr float kPi[] = {3.140625f, 9.67502593994140625e-4f, 1.50995799e-7f}, kLargest = 4096;
-  if (!(across_lanes(magnitude(x), maximum)[0] < kLargest)) {
+  if (!(across_lanes(magnitude(x), [](Vec a, Vec b) { return maximum(a, b); })[0] < kLargest)) {
     return by_lane([](float a) { return kCosine ? std::cos(a) : std::sin(a); }, x);
   }
   constexpr float kShift = kCosine ? 0.5f : 0, kRounder = 12582912;

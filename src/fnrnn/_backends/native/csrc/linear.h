@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arena.h"
+#include "entries.h"
 #include "plan.h"
 #include "weight.h"
 
@@ -21,6 +22,7 @@ class Linear {
         raw_bias_(p.backward ? nullptr : p.floats(m.bias)),
         has_units_last_(p.backward != m.is_transposed),
         adds_(m.adds),
+        entries_(m.entries),
         reading_(choose_reading(p, plan, is_hoisted)) {
     if (reading_ == kPacked && plan.defers_blocks && m.d_weight != kNone) {
       packed_.borrow(p.floats(m.d_weight, m.first));
@@ -29,7 +31,8 @@ class Linear {
     if (!p.backward && m.bias != kNone) bias_ = arena.take(packed_.panels() * kPanel);
   }
 
-  Index bands() const { return ceil_div(columns_.units, kPanel); }
+  // A lookup is too little work to divide.
+  Index bands() const { return reading_ == kLookup ? 1 : ceil_div(columns_.units, kPanel); }
   Index band_cost(Index rows) const { return columns_.gates * panel_cost(rows, packed_.depth); }
   Index preparing_cost() const { return reading_ == kPacked ? band_cost(8) : 0; }
 
@@ -44,6 +47,7 @@ class Linear {
   }
 
   void apply(InRows x, Index rows, Range bands, OutRows out) const {
+    if (reading_ == kLookup) return look_up(x, rows, out);
     const Range panels = panels_of(bands);
     if (reading_ == kPacked) return multiply(x, rows, packed_, panels, {out, adds_, bias_});
     if (reading_ == kStreamed) return stream(x, rows, panels, out);
@@ -51,10 +55,12 @@ class Linear {
   }
 
  private:
-  // From a packed copy, from a panel at a time that is packed in L1, or as the weight lies.
-  enum Reading { kPacked, kStreamed, kDirect };
+  // From a packed copy, from a panel at a time that is packed in L1, as the weight lies, or
+  // only the entries that are asked for.
+  enum Reading { kPacked, kStreamed, kDirect, kLookup };
 
   Reading choose_reading(const Problem& p, const Plan& plan, bool is_hoisted) const {
+    if (entries_ && !p.backward) return kLookup;
     // With units first, each direct sum ends in a horizontal addition. For a few rows, or a great
     // depth, that costs less than packing.
     constexpr Index kDepthPerDirectRow = 7;
@@ -89,6 +95,12 @@ class Linear {
     return {bands.begin * columns_.gates, std::min(bands.end * columns_.gates, packed_.panels())};
   }
 
+  void look_up(InRows indices, Index rows, OutRows out) const {
+    const Index count = packed_.depth, size = columns_.units / count;
+    const float* table = static_cast<const float*>(weight_) + first_;
+    for (Index i = 0; i < rows; ++i) take_entries(out[i], table, indices[i], count, entries_, size);
+  }
+
   // Not inlined, since its frame would weigh on every small step.
   __attribute__((noinline)) void stream(InRows x, Index rows, Range panels, OutRows out) const {
     alignas(64) float panel[kMaxDepth * kPanel];
@@ -115,6 +127,7 @@ class Linear {
   const float* raw_bias_;
   float* bias_ = nullptr;
   bool has_units_last_, adds_;
+  Index entries_;
   Reading reading_;
 };
 

@@ -3,7 +3,6 @@
 
 #include "cursors.h"
 #include "linear.h"
-#include "operations.h"
 
 namespace fnrnn::FNRNN_ISA {
 
@@ -28,8 +27,9 @@ class Machine {
       const Instruction& op = program.instructions[i];
       const Signature& signature = kOperations[op.opcode];
       const Reference* operands = references + op.operands;
-      const bool fills_lanes = !operands->spacing && signature.form == Form::kElementwise;
-      operations_[i] = {signature.run, operands, fills_lanes ? kLanes : op.width, op.group};
+      const bool fills_lanes = !operands->spacing && signature.is_elementwise();
+      operations_[i] = {signature.run, operands, fills_lanes ? kLanes : op.width, op.group,
+                        op.stride};
     }
     for (Index i = 0; i < program.products.size; ++i) {
       const Product& m = program.products[i];
@@ -126,10 +126,15 @@ class Machine {
       const Index rows = t.kind == kBlock ? capacity : plan.group_rows;
       float** table =
           arena.take_rows(rows, floats(t), t.kind == kTile ? tile : t.kind == kConstant);
-      if (table && t.kind == kConstant)
-        store(*table, Vec(Bits{} + static_cast<std::uint32_t>(t.index)));
+      if (table && t.kind == kConstant) write_constant(t, *table);
       return table;
     });
+  }
+
+  void write_constant(const Table& t, float* row) const {
+    const auto filled = [](Index bits) { return Vec(Bits{} + static_cast<std::uint32_t>(bits)); };
+    if (!t.gates) return store(row, filled(t.index));
+    for (Index i = 0; i < t.width; ++i) row[i] = filled(program_->constants[t.index + i])[0];
   }
 
   void share_stage(Range products, Range code, Index units, Index entry, Index rows, bool is_odd,
@@ -139,7 +144,7 @@ class Machine {
       const Instruction& op = program_->instructions[i];
       const Signature& signature = kOperations[op.opcode];
       const Index operands = signature.layouts ? 16 : signature.results + signature.arguments;
-      cost += kOperandCost * operands * op.width * op.group;
+      cost += kOperandCost * operands * signature.elements(op);
     }
     if (!units) {
       for (Index i = products.begin; i < products.end; ++i) multiply(i, entry, rows, team, is_odd);

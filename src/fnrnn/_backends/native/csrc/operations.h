@@ -5,18 +5,18 @@
 #include "cells.h"
 #include "functions.h"
 #include "instructions.h"
+#include "matrices.h"
 
 namespace fnrnn::FNRNN_ISA {
 
 // `a`, `b` and `c` are the arguments: single vectors, or with CHAINED several, for a long chain of
 // dependent instructions.
-#define FNRNN_OPERATION(name, count, widest, ...)                                               \
-  Signature {                                                                                   \
-    name, Form::kElementwise, 1, count,                                                         \
-        [](const Operation& op, Index entry, Range rows, Range units) {                         \
-          elementwise<count, widest>(op, entry, rows, units,                                    \
-                                     [](auto* y, const auto* x) FNRNN_LAMBDA { __VA_ARGS__; }); \
-        }                                                                                       \
+#define FNRNN_OPERATION(name, count, widest, ...)                                           \
+  Signature {                                                                               \
+    name, 1, count, [](const Operation& op, Index entry, Range rows, Range units) {         \
+      elementwise<count, widest>(op, entry, rows, units,                                    \
+                                 [](auto* y, const auto* x) FNRNN_LAMBDA { __VA_ARGS__; }); \
+    }                                                                                       \
   }
 #define FNRNN_NAMED(count, part) \
   [[maybe_unused]] const auto &a = x[0] part, &b = x[count > 1] part, &c = x[count - 1] part
@@ -32,13 +32,32 @@ namespace fnrnn::FNRNN_ISA {
   FNRNN_OPERATION(name, count, 4, FNRNN_NAMED(count, ); *y = __VA_ARGS__)
 #define FNRNN_LIBRARY(name, count, ...) \
   FNRNN_SLOW(#name, count, by_lane([](auto... v) { return std::name(v...); }, __VA_ARGS__))
-#define FNRNN_REDUCTION(name, count, neutral, ...)                                              \
-  Signature {                                                                                   \
-    name, Form::kReduction, 1, count, [](const Operation& op, Index entry, Range rows, Range) { \
-      reduction<count>(op, entry, rows, neutral,                                                \
-                       [](Vec a, Vec b) FNRNN_LAMBDA { return __VA_ARGS__; });                  \
-    }                                                                                           \
-  }
+
+// An instruction of matrices.h, with the axes of its result and then of its arguments.
+template <class... Arguments>
+constexpr Signature shaped(const char* name, decltype(Operation::run) run, Axes result,
+                           Arguments... arguments) {
+  return {name, 1, sizeof...(arguments), run, nullptr, {result, arguments...}};
+}
+
+#define FNRNN_SHAPED(name, method, result, function, ...)       \
+  shaped(                                                       \
+      name,                                                     \
+      [](const Operation& op, Index entry, Range rows, Range) { \
+        method<__VA_ARGS__>(op, entry, rows, function);         \
+      },                                                        \
+      result, __VA_ARGS__)
+#define FNRNN_SPREADING(name, function, ...) \
+  FNRNN_SHAPED(name, spreading, kAllAxes, function, __VA_ARGS__)
+#define FNRNN_ACROSS(name, function, ...) \
+  FNRNN_SHAPED(name, across_groups, kWidthStride, function, __VA_ARGS__)
+
+constexpr auto kCopy = [](const auto& a) FNRNN_LAMBDA { return a; };
+constexpr auto kAdd = [](const auto& a, const auto& b) FNRNN_LAMBDA { return a + b; };
+constexpr auto kMultiply = [](const auto& a, const auto& b) FNRNN_LAMBDA { return a * b; };
+constexpr auto kMaximum = [](const auto& a, const auto& b) FNRNN_LAMBDA { return maximum(a, b); };
+constexpr auto kMultiplyAdd = [](const auto& a, const auto& b, const auto& c)
+                                  FNRNN_LAMBDA { return a * b + c; };
 
 // The operands of the whole cells' instructions, with the results first.
 constexpr Layout side_by_side(Index parts) { return {Layout::kSideBySide, parts}; }
@@ -106,6 +125,8 @@ constexpr Signature kOperations[] = {
     FNRNN_SLOW("d_gelu_tanh", 2, gelu_or_slope<true, true>(wide(b)).part[0] * a),
     FNRNN_SLOW("sign", 1, magnitude(a) > 0 ? with_sign(splat(1), a) : a),
     FNRNN_SLOW("rint", 1, nearest(a)),
+    FNRNN_QUICK("round_bfloat16", 1, nearest_bfloat16(a)),
+    FNRNN_QUICK("round_float16", 1, nearest_float16(a)),
     FNRNN_SLOW("floor", 1, nearest(a) > a ? nearest(a) - 1 : nearest(a)),
     FNRNN_SLOW("sqrt", 1, square_root(a)),
     FNRNN_SLOW("rsqrt", 1, 1 / square_root(a)),
@@ -120,16 +141,37 @@ constexpr Signature kOperations[] = {
     FNRNN_LIBRARY(pow, 2, a, b),
     FNRNN_LIBRARY(atan2, 2, a, b),
     FNRNN_LIBRARY(cbrt, 1, a),
-    {"gru_step", Form::kElementwise, 1, 3, gru_step<false>, kGruStep},
-    {"gru_step_saving", Form::kElementwise, 2, 3, gru_step<true>, kGruStepSaving},
-    {"gru_derivative", Form::kElementwise, 3, 4, gru_derivative, kGruDerivative},
-    {"lstm_step", Form::kElementwise, 2, 5, lstm_step<false>, kLstmStep},
-    {"lstm_step_saving", Form::kElementwise, 3, 5, lstm_step<true>, kLstmStepSaving},
-    {"lstm_derivative", Form::kElementwise, 2, 7, lstm_derivative, kLstmDerivative},
-    FNRNN_REDUCTION("sum", 1, 0, a + b),
-    FNRNN_REDUCTION("mul_sum", 2, 0, a + b),
-    FNRNN_REDUCTION("largest", 1, -kInfinity, maximum(a, b)),
-    {"repeat", Form::kRepeat, 1, 1, repeat},
+    {"gru_step", 1, 3, gru_step<false>, kGruStep},
+    {"gru_step_saving", 2, 3, gru_step<true>, kGruStepSaving},
+    {"gru_derivative", 3, 4, gru_derivative, kGruDerivative},
+    {"lstm_step", 2, 5, lstm_step<false>, kLstmStep},
+    {"lstm_step_saving", 3, 5, lstm_step<true>, kLstmStepSaving},
+    {"lstm_derivative", 2, 7, lstm_derivative, kLstmDerivative},
+    shaped("sum", sum<1>, kWidth, kWidthGroup),
+    shaped("mul_sum", sum<2>, kWidth, kWidthGroup, kWidthGroup),
+    shaped("largest", largest, kWidth, kWidthGroup),
+    shaped("argmax", argmax, kWidth, kWidthGroup),
+    shaped("repeat", repeat, kWidthGroup, kWidth),
+    shaped("cumsum", cumsum<false>, kWidthGroup, kWidthGroup),
+    shaped("reverse_cumsum", cumsum<true>, kWidthGroup, kWidthGroup),
+    shaped("take", take, kWidthStride, kGroupStride, kWidth),
+    shaped("put", put, kGroupStride, kWidthStride, kWidth),
+    FNRNN_SPREADING("tile", kCopy, kWidthStride),
+    FNRNN_ACROSS("sum_across", kAdd, kAllAxes),
+    FNRNN_ACROSS("largest_across", kMaximum, kAllAxes),
+    // These read a `repeat` or a `tile` without making it. spreads.py finds them.
+    shaped("matrix_vector", along_strides<kAllAxes, kWidthStride>, kWidthGroup, kAllAxes,
+           kWidthStride),
+    FNRNN_ACROSS("vector_matrix", kAdd, kWidthGroup, kAllAxes),
+    FNRNN_ACROSS("mul_sum_across", kAdd, kAllAxes, kAllAxes),
+    FNRNN_SPREADING("outer", kMultiply, kWidthGroup, kWidthStride),
+    FNRNN_SPREADING("outer_add", kMultiplyAdd, kWidthGroup, kWidthStride, kAllAxes),
+    FNRNN_SPREADING("repeat_add", kAdd, kWidthGroup, kAllAxes),
+    FNRNN_SPREADING("repeat_mul", kMultiply, kWidthGroup, kAllAxes),
+    FNRNN_SPREADING("repeat_mul_add", kMultiplyAdd, kWidthGroup, kAllAxes, kAllAxes),
+    FNRNN_SPREADING("tile_add", kAdd, kWidthStride, kAllAxes),
+    FNRNN_SPREADING("tile_mul", kMultiply, kWidthStride, kAllAxes),
+    FNRNN_SPREADING("tile_mul_add", kMultiplyAdd, kWidthStride, kAllAxes, kAllAxes),
 };
 
 }  // namespace fnrnn::FNRNN_ISA

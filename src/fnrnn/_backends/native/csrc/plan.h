@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "multiply.h"
-#include "program.h"
+#include "operations.h"
 #include "team.h"
 
 namespace fnrnn::FNRNN_ISA {
@@ -27,11 +27,12 @@ struct Work {
     Index step_gates = 0, index = 0;
     for (const Product& product : program.products) {
       const bool is_hoisted = index++ < program.hoisted;
-      const Index size = product.outputs * product.inputs, wanted = product.d_weight != kNone;
+      const Index size = product.outputs * (product.entries ? 1 : product.inputs);
+      const Index wanted = product.d_weight != kNone;
       (is_hoisted ? in_input : in_step) += size;
       (is_hoisted ? gates : step_gates) += product.outputs;
       in_block += size * (wanted + (is_hoisted && (!backward || product.dx.table != kNone)));
-      gradients += size * wanted;
+      gradients += product.weights() * wanted;
       widest = std::max(widest, product.inputs);
       const Index width = backward ? product.inputs : product.outputs / product.gates;
       if (!is_hoisted) units = std::max(units, width);
@@ -40,7 +41,9 @@ struct Work {
       block_floats += (table.kind == kBlock) * table.extent();
     gates = std::max({gates, step_gates, Index{1}});
     // A gate's activation costs about as much as 32 multiply-adds.
-    for (const Instruction& op : program.instructions) rowwise += 6 * op.width * op.group;
+    for (const Instruction& op : program.instructions) {
+      rowwise += 6 * kOperations[op.opcode].elements(op);
+    }
     rowwise = std::max(rowwise, 32 * round_up(gates, kLanes));
   }
 };

@@ -3,6 +3,8 @@
 // A *buffer* is a number, which counts the call's arguments and then its results.
 #pragma once
 
+#include <algorithm>
+
 #include "problem.h"
 
 namespace fnrnn {
@@ -31,7 +33,7 @@ enum Kind : Index {
   kBlock,     // These three are scratch, that lasts for a block,
   kStep,      // for a step,
   kTile,      // or for a few rows' turn in one stage.
-  kConstant,  // The float whose bits are `index`.
+  kConstant,  // The float whose bits are `index`, or with a gate the `constants` from `index` on.
 };
 
 struct Table {
@@ -59,18 +61,38 @@ struct State {
 
 // Going forward, `y = x W' + bias`. Going backward, `y` is that product's gradient, and gives
 // whichever of `dx`, `d_weight` and `d_bias` there are. W starts at element `first` of `weight`.
+//
+// With `entries`, it is a lookup: W is a table of so many, and `y` is those that `x` numbers.
 struct Product {
-  Index outputs, inputs, gates;
+  Index outputs, inputs, gates, entries;
   Index is_transposed;  // Whether W and its gradient lie as (inputs, outputs).
   Index adds;           // Whether `dx` is added to.
   Index weight, first, bias, d_weight, d_bias;
   Operand x, y, dx;
+
+  Index weights() const { return entries ? entries * (outputs / inputs) : outputs * inputs; }
 };
 
-// Its operands, results first, begin at `operands`. A reduction reads `group` elements for each of
-// its `width`, and `repeat` writes that many.
+// Which of an instruction's three sizes an operand has as its axes, in that order.
+enum Axes : unsigned {
+  kWidth = 1,
+  kGroup = 2,
+  kStride = 4,
+  kWidthGroup = kWidth | kGroup,
+  kWidthStride = kWidth | kStride,
+  kGroupStride = kGroup | kStride,
+  kAllAxes = kWidth | kGroup | kStride,
+};
+
+// Its operands, results first, begin at `operands`. An elementwise one has only a `width`.
 struct Instruction {
-  Index opcode, width, group, operands;
+  Index opcode, width, group, stride, operands;
+
+  template <class Number = Index>
+  Number elements(Axes axes) const {
+    return Number(axes & kWidth ? width : 1) * Number(axes & kGroup ? group : 1) *
+           Number(axes & kStride ? stride : 1);
+  }
 };
 
 // Products, and then instructions, from those of the stage before up to these. If it has `units`,
@@ -88,6 +110,7 @@ struct Program {
   Span<Stage> stages;
   Span<Instruction> instructions;
   Span<Operand> operands;
+  Span<Index> constants;  // The bits of floats.
 };
 
 // A sequence is laid out as (outer, steps, inner, features) and a state as (outer, inner,
@@ -137,10 +160,8 @@ struct Reference {
 struct Operation {
   void (*run)(const Operation&, Index entry, Range rows, Range units);
   const Reference* operands;
-  Index width, group;
+  Index width, group, stride;
 };
-
-enum class Form { kElementwise, kReduction, kRepeat };
 
 // How an operand of a whole cell's instruction lies. A *part* has the instruction's width.
 struct Layout {
@@ -150,10 +171,19 @@ struct Layout {
 
 struct Signature {
   const char* name;
-  Form form;
   Index results, arguments;
   decltype(Operation::run) run;
   const Layout* layouts = nullptr;  // One for each operand, if they are not all alike.
+  Axes axes[4] = {};                // Those of each operand, if it is not elementwise.
+
+  bool is_elementwise() const { return !axes[0]; }
+
+  // Those of the largest operand.
+  Index elements(const Instruction& op) const {
+    Index most = op.width;
+    for (const Axes of_operand : axes) most = std::max(most, op.elements(of_operand));
+    return most;
+  }
 };
 
 }  // namespace fnrnn

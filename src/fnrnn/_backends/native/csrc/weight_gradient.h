@@ -1,6 +1,7 @@
 // The gradient of `y = x W' + bias` with respect to W and the bias, one block of rows at a time.
 #pragma once
 
+#include "entries.h"
 #include "multiply.h"
 #include "plan.h"
 #include "team.h"
@@ -14,9 +15,12 @@ struct WeightGradient {
   float *weight, *bias;  // Either may be null, if nobody wants it.
   Index outputs, inputs;
   bool is_transposed;  // Then it has no bias.
+  Index entries = 0;   // Those of a lookup's table.
+
+  Index weights() const { return entries ? entries * (outputs / inputs) : outputs * inputs; }
 
   void clear() const {
-    if (weight) std::fill_n(weight, outputs * inputs, 0.0f);
+    if (weight) std::fill_n(weight, weights(), 0.0f);
     if (bias) std::fill_n(bias, outputs, 0.0f);
   }
 
@@ -27,6 +31,7 @@ struct WeightGradient {
                                                                                 packing, team);
     }
     if (!weight && !bias) return;
+    if (entries) return add_to_table(dy, x, rows, add);
     const Packed packed{packing, rows, inputs};
     if (weight) {
       const auto vector = [&](Index v) { return Range{v * kLanes, inputs}; };
@@ -40,6 +45,13 @@ struct WeightGradient {
   }
 
  private:
+  void add_to_table(InRows dy, InRows indices, Index rows, bool add) const {
+    if (!add) clear();
+    for (Index i = 0; i < rows; ++i) {
+      add_to_entries(weight, dy[i], indices[i], inputs, entries, outputs / inputs);
+    }
+  }
+
   void run_strip(InRows dy, const Packed& x, Index first, bool add) const {
     const Index count = std::min<Index>(outputs - first, kStrip);
     alignas(64) float strip[kMaxBlockRows * kStrip];

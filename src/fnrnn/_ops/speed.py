@@ -1,0 +1,2 @@
+def why_xla_is_faster(parts):
+    return None

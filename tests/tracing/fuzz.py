@@ -2,8 +2,9 @@
 
     python -m tests.tracing.fuzz [--kind hazards] [--minutes 30] [--first SEED] [--sanitize]
 
-The kind "programs" has steps that the kernel takes, and "hazards" all that it was not written for.
-With `JAX_NUM_CPU_DEVICES=2`, some of those run on a mesh.
+The kind "programs" has cells that the kernel takes, "kinds" has what people write around them, and
+"hazards" all that it was not written for. With `JAX_NUM_CPU_DEVICES=2`, some of the last two run on
+a mesh.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import itertools
 import sys
 import time
 import traceback
-from functools import partial
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -25,7 +26,7 @@ from fnrnn._engine import spans
 from tests.backends.native import driver as drivers
 from tests.compiling import carefully, quickly
 from tests.tolerance import TOLERANCE, assert_close
-from tests.tracing import cases, hazards
+from tests.tracing import cases, hazards, kinds
 
 TOLERANCE_64 = 1e-12
 # A problem is well conditioned if this relative change of its numbers, a hundred times float32's
@@ -72,9 +73,19 @@ def check(seed, driver=None, jit=quickly):
     _judge(partial(_check, seed, driver), *well_conditioned(seed), jit)
 
 
-def check_hazards(seed, jit=quickly):
-    """Run a case with hazards on `xla`, `reference`, and "native" or "auto", which it returns."""
-    return _judge(partial(_check_hazards, seed), *well_conditioned(seed, hazards.Case), jit)
+def check_hazards(seed, driver=None, jit=quickly, kind=hazards.Case):
+    """Run a case with hazards on `xla`, `reference`, and "native" or "auto", which it returns.
+
+    With a `driver`, it runs only through that, in each instruction set.
+    """
+    return _judge(partial(_check_hazards, seed, driver), *well_conditioned(seed, kind), jit)
+
+
+CHECKS = {
+    "programs": check,
+    "hazards": check_hazards,
+    "kinds": partial(check_hazards, kind=kinds.Case),
+}
 
 
 def _judge(check, case, numbers, expected, jit):
@@ -95,11 +106,15 @@ def _compare_for(seed, case, expected, label, results, tolerance):
         raise AssertionError(f"seed {seed} on {label}: {error}\n{case}") from None
 
 
-def _check_hazards(seed, case, numbers, expected, jit):
+def _check_hazards(seed, driver, case, numbers, expected, jit):
     compare = partial(_compare_for, seed, case, expected)
 
+    @cache
+    def compiled(name):
+        return jit(partial(case.everything, partial(case.ours, name)))
+
     def run(name, numbers):
-        return jit(partial(case.everything, partial(case.ours, name)))(*numbers)
+        return jax.block_until_ready(compiled(name)(*numbers))
 
     if case.mesh == "explicit" and not _lax_scan_takes(case, numbers[0]):
         case.mesh = "automatic"
@@ -109,15 +124,21 @@ def _check_hazards(seed, case, numbers, expected, jit):
         if case.hoists_everything:
             patch.setattr(hoisting, "_LEAST_WEIGHTS", 0)
             patch.setattr(hoisting, "_LEAST_WEIGHTS_PER_RESULT", 0)
+        if driver:
+            driver.instruction_set = driver.instruction_sets[0]
         try:
             in_float32, results = "native", run("native", numbers)
         except ValueError as error:
-            if 'implementation="native" cannot run' not in str(error):
+            if case.is_taken or 'implementation="native" cannot run' not in str(error):
+                error.add_note(repr(case))
                 raise
             in_float32, results = "auto", run("auto", numbers)
         compare(in_float32, results, TOLERANCE)
+        for name in driver.instruction_sets[1:] if driver else ():
+            driver.instruction_set = name
+            compare(name, run(in_float32, numbers), TOLERANCE)
         with jax.enable_x64():
-            for name in "xla", "reference":
+            for name in () if driver else ("xla", "reference"):
                 compare(name, run(name, _widened(numbers)), TOLERANCE_64)
     return in_float32
 
@@ -163,27 +184,22 @@ def sanitized():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kind", choices=["programs", "hazards"], default="hazards")
+    parser.add_argument("--kind", choices=CHECKS, default="hazards")
     parser.add_argument("--count", type=int, default=sys.maxsize, help="the most steps to draw")
     parser.add_argument("--minutes", type=float, default=5, help="the longest time to run")
     parser.add_argument("--first", type=int, default=0, help="the first one's seed")
     parser.add_argument("--hurry", action="store_true", help="compile without XLA's optimisation")
     parser.add_argument(
-        "--sanitize", action="store_true", help="run programs under AddressSanitizer"
+        "--sanitize", action="store_true", help="run the kernel under AddressSanitizer"
     )
     arguments, failed, count = parser.parse_args(), [], 0
-    if arguments.sanitize and arguments.kind != "programs":
-        parser.error("--sanitize needs --kind programs")
     jax.config.update("jax_numpy_rank_promotion", "raise")  # As in the tests.
     jit, end = quickly if arguments.hurry else carefully, time.monotonic() + 60 * arguments.minutes
     with sanitized() if arguments.sanitize else contextlib.nullcontext() as driver:
         while count < arguments.count and time.monotonic() < end:
             seed, count = arguments.first + count, count + 1
             try:
-                if arguments.kind == "programs":
-                    check(seed, driver, jit)
-                else:
-                    check_hazards(seed, jit)
+                CHECKS[arguments.kind](seed, driver, jit)
             except Exception:
                 failed.append(seed)
                 print(f"Seed {seed}:", traceback.format_exc(-3), flush=True)

@@ -7,7 +7,7 @@
 | ignored | Results that no loss reads, and a product under `stop_gradient`, all holding NaN |
 | shared | Raw keys and inputs that all rows share, with sizes that equal the batch's |
 | singular | Operations that have no slope at masked steps |
-| declined | Operations that no program has, and with no masks, some that mix rows |
+| declined | Operations that a program lacks or must rewrite, and with no masks, some that mix rows |
 
 With masks, the right answer is that of each row run alone. Without, it is that of `lax.scan`.
 """
@@ -56,12 +56,11 @@ CHAINED = [jnp.tanh, nn.sigmoid, jnp.negative, fnrnn.gelu, partial(fnrnn.gelu, a
 
 
 class Drawing(steps.Drawing):
-    def __init__(self, case, arrays, row, states, xs):
+    def __init__(self, case, arrays, row, states, xs, design=None):
         self.case, self.row, self.hazards = case, row, case.hazards
         (self.last, self.total), (self.time, self.key, self.now, self.poison) = states[-2:], xs[-4:]
-        design = case.design._replace(
-            states=case.design.states[:-2], inputs=case.design.inputs[:-4]
-        )
+        design = design or case.design
+        design = design._replace(states=design.states[:-2], inputs=design.inputs[:-4])
         super().__init__(design, arrays, states[:-2], xs[:-4])
         self.inputs = self.values[: -len(self.states)]
 
@@ -194,10 +193,14 @@ class Drawing(steps.Drawing):
 class Case(cases.Case):
     """Besides its hazards, it may run on a mesh, in blocks, or with its products hoisted."""
 
+    is_taken = False  # Whether the kernel must take it.
+
+    def draw_hazards(self, seed):
+        others = self.rng.choice(HAZARDS, self.pick([0, 0, 1, 1, 2]))
+        return dict.fromkeys([HAZARDS[seed % len(HAZARDS)], *map(str, others)])
+
     def choose(self, seed):
-        rng = self.rng
-        others = rng.choice(HAZARDS, self.pick([0, 0, 1, 1, 2]))
-        hazards = dict.fromkeys([HAZARDS[seed % len(HAZARDS)], *map(str, others)])
+        rng, hazards = self.rng, self.draw_hazards(seed)
         self.hazards = [{"shared": "shared_sizes"}.get(name, name) for name in hazards]
         self.length, self.batch = int(rng.integers(2, 7)), self.pick(BATCHES)
         widths = (self.pick([4, 5, 8]), *(self.pick([self.length, *self.batch]) for _ in range(2)))
@@ -232,17 +235,20 @@ class Case(cases.Case):
         is_one_call = not self.masks and self.mesh != "manual"
         self.mixes_rows = is_one_call and not self.is_mapped
         # A rule on a parameter meets the sum over all rows of a call, and a row alone lacks that.
-        self.sums_rows = (
-            is_one_call or (self.is_mapped and not self.mesh) or np.prod(self.batch) == 1
-        )
+        # Under `vmap`, it is masks that give each row a call of its own. Resets alone do not.
+        has_own_call = self.is_mapped and not self.mesh and {*self.masks} != {"resets"}
+        self.sums_rows = is_one_call or has_own_call or np.prod(self.batch) == 1
 
     def __repr__(self):
         names = ("hazards", "mesh", "block_bytes", "hoists_everything", "drops_ignored")
         return f"{super().__repr__()} with {', '.join(f'{n}={getattr(self, n)}' for n in names)}"
 
+    def drawing(self, *arguments):
+        return Drawing(self, *arguments)
+
     def step(self, arrays, row, state, xs):
         with jax.numpy_rank_promotion("allow"):
-            drawing = Drawing(self, arrays, row, state, xs)
+            drawing = self.drawing(arrays, row, state, xs)
             results = drawing.results()
         self.ignored_outputs = len(drawing.ignored_outputs)
         return results

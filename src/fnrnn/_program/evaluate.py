@@ -130,6 +130,9 @@ _STRUCTURE: dict[str, Callable[..., Array]] = {
     "repeat": lambda node, array: jnp.repeat(array, node.width // array.shape[-1], axis=-1),
     "sum_across": lambda node, a: lax.collapse(_vectors(node, node.width, a).sum(-2), -2),
     "largest_across": lambda node, a: lax.collapse(_vectors(node, node.width, a).max(-2), -2),
+    "argmax_across": lambda node, a: lax.collapse(
+        _vectors(node, node.width, a).argmax(-2).astype(a.dtype), -2
+    ),
     "tile": _tile,
     "cumsum": _cumsum,
     "reverse_cumsum": _cumsum,

@@ -12,7 +12,7 @@ Booleans are 0 and 1. A node's `op` is one of these, or a name in `elementwise.O
 | concat | The parts | |
 | sum, largest, argmax | Groups of neighbours, one for each element of the result | |
 | repeat | Elements, each of which fills a group of neighbours | |
-| sum_across, largest_across | Groups of vectors, one for each vector of the result | A `Stride` |
+| The same with `_across` | Groups of vectors, one for each vector of the result | A `Stride` |
 | tile | Vectors, each of which fills a group of vectors | A `Stride` |
 | cumsum, reverse_cumsum | Groups of neighbours | A group's size |
 | take | A table of equal entries, and the indices of those to take | |

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fnrnn._program.elementwise import COMPARISONS
 from fnrnn._program.graph import Node, View, order
 
-_SLOW = ("product", "sum", "largest", "argmax", "sum_across", "largest_across")
+_SLOW = ("product", "sum", "largest", "argmax", "sum_across", "largest_across", "argmax_across")
 # These round nothing, so a result is exactly as large as one of the operands.
 _EXACT = (
     *("concat", "repeat", "tile", "take", "largest", "largest_across"),

@@ -58,7 +58,8 @@ def of_operands(equation: Equation, uses: Uses) -> list[set[Use]]:
         else:
             operands = _rule(equation)(equation, use) or [LOST] * len(found)
         for operand, each in zip(operands, found, strict=True):
-            each.add(operand)
+            # `vmap` leaves NumPy's integers among a primitive's parameters.
+            each.add(operand if isinstance(operand, Marker) else int(operand))
     return found
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from fnrnn._program.graph import Graph, Stride, View
 from fnrnn._tracing import halves, structure
 from fnrnn._tracing.equations import Equation
-from fnrnn._tracing.tensors import Tensor, check_size, dense, gather, memory_order
+from fnrnn._tracing.tensors import Tensor, check_size, dense, gather, mapped, memory_order
 
 # What each primitive is, of its operand or of the negative of that.
 _OPERATIONS = {
@@ -31,24 +31,25 @@ def apply(graph: Graph, equation: Equation, tensor: Tensor) -> Tensor:
     """The result of a primitive in `NAMES`."""
     op, axes, negates = _OPERATIONS[equation.name], axes_of(equation), equation.name in _NEGATED
     structure.refuse_across_batch(equation, tensor.batch_axes, axes)
-    if op in ("sum", "largest"):
-        return reduce(graph, op, tensor, axes, negates)
-    places = np.moveaxis(tensor.places, *axes, -1)
-    view, (*others, size) = gather(graph, places), places.shape
     if op == "cumsum":
+        places = np.moveaxis(tensor.places, axes[0], -1)
         op = "reverse_cumsum" if equation.params["reverse"] else op
-        sums = dense(graph.node(op, view.width, view, detail=size), places.shape, None)
-        return Tensor(np.moveaxis(sums.places, -1, *axes), tensor.batch_axes)
-    check_size(size)
-    view = halves.rounded(graph, view, equation.inputs[0].aval.dtype)
-    view = graph.node(op, math.prod(others), _signed(graph, view, negates))
-    return dense(view, others, structure.without(tensor.batch_axes, axes))
+        sums = graph.node(op, places.size, gather(graph, places), detail=places.shape[-1])
+        places = np.moveaxis(dense(sums, places.shape, None).places, -1, axes[0])
+        return Tensor(places, tensor.batch_axes)
+    if op == "argmax":
+        check_size(size := tensor.places.shape[axes[0]])
+        tensor = halves.rounded_tensor(graph, tensor, equation.inputs[0].aval.dtype)
+        if size == 1:
+            (tensor,) = mapped(graph, lambda view: [graph.constant(0, view.width)], [tensor])
+            negates = False
+    return reduce(graph, op, tensor, axes, negates)
 
 
 def reduce(
     graph: Graph, op: str, tensor: Tensor, axes: tuple[int, ...], negates: bool = False
 ) -> Tensor:
-    """The "sum" or the "largest" along `axes`, each taken where it lies in memory."""
+    """The "sum", the "largest" or the "argmax" along `axes`, each taken where it lies in memory."""
     shape, lying = tensor.places.shape, memory_order([tensor.places])
     view, stride = _signed(graph, gather(graph, tensor.places.transpose(lying)), negates), 1
     long_axes = (axis for axis in reversed(lying) if shape[axis] > 1)
@@ -61,7 +62,8 @@ def reduce(
         else:
             view = graph.node(f"{op}_across", view.width // size, view, detail=Stride(stride))
     kept = [axis for axis in lying if axis not in axes]
-    places = dense(_signed(graph, view, negates), [shape[axis] for axis in kept], None).places
+    view = _signed(graph, view, negates and op != "argmax")
+    places = dense(view, [shape[axis] for axis in kept], None).places
     return Tensor(places.transpose(np.argsort(kept)), structure.without(tensor.batch_axes, axes))
 
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from fnrnn._base import undocumented
 from fnrnn._base.undocumented import AnyJaxpr, JaxprEqn, aval_of, jaxprs_in
+from fnrnn._tracing import pairing
 from fnrnn._tracing.equations import Equation, Value, Varies, flatten, is_mappable, rebuilt
 from fnrnn._tracing.primitives import CALLS, CHECKPOINTS, KERNELS, LINEAR
 
@@ -36,6 +37,8 @@ class Unroller:
             return self._loop(equation, inputs)
         if varies and name == "cond" and _may_run_all_branches(equation):
             return self._branches(equation, inputs)
+        if varies and (found := pairing.paired(equation, inputs)):
+            return self._emit(equation, found[0], *found[1])
         results = equation.on(inputs)
         if any(value.varies for value in results):
             return results

@@ -201,6 +201,23 @@ inline void argmax(const Operation& op, Index entry, Range rows, Range) {
   });
 }
 
+// The same along the group axis.
+inline void argmax_across(const Operation& op, Index entry, Range rows, Range) {
+  with_spread<kAllAxes>(op, entry, rows, [&](float* result, auto operand) FNRNN_LAMBDA {
+    for (Index i = 0; i < op.width; ++i, result += op.stride) {
+      for_each_place<1>({0, op.stride}, [&](auto place) FNRNN_LAMBDA {
+        Vec top = splat(-kInfinity), where = {};
+        for (Index g = 0; g < op.group; ++g) {
+          const Vec x = operand.read(i, g, place).part[0];
+          where = ~(x <= top) & (top == top) ? splat(static_cast<float>(g)) : where;
+          top = maximum(top, x);
+        }
+        place.write(result, wide(where));
+      });
+    }
+  });
+}
+
 inline void repeat(const Operation& op, Index entry, Range rows, Range) {
   const Index size = op.operands[0].spacing ? op.group : kLanes;
   for (Index row = rows.begin; row < rows.end; ++row) {

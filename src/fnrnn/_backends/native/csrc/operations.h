@@ -159,6 +159,7 @@ constexpr Signature kOperations[] = {
     FNRNN_SPREADING("tile", kCopy, kWidthStride),
     FNRNN_ACROSS("sum_across", kAdd, kAllAxes),
     FNRNN_ACROSS("largest_across", kMaximum, kAllAxes),
+    shaped("argmax_across", argmax_across, kWidthStride, kAllAxes),
     // These read a `repeat` or a `tile` without making it. spreads.py finds them.
     shaped("matrix_vector", along_strides<kAllAxes, kWidthStride>, kWidthGroup, kAllAxes,
            kWidthStride),

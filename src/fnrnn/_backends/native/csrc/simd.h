@@ -79,7 +79,11 @@ FNRNN_INLINE void store(float* to, Vec v, Index count) {
 #if defined(FNRNN_AVX512)
   _mm512_mask_storeu_ps(to, static_cast<__mmask16>((1u << count) - 1), v);
 #elif defined(FNRNN_AVX2)
-  _mm256_maskstore_ps(to, first_lanes(count), v);
+  // In pieces, since AMD's processors take some twenty cycles for a masked store.
+  __m128 rest = _mm256_castps256_ps128(v);
+  if (count & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(v, 1), to += 4;
+  if (count & 2) to[0] = rest[0], to[1] = rest[1], rest = _mm_movehl_ps(rest, rest), to += 2;
+  if (count & 1) *to = rest[0];
 #else
   for (Index i = 0; i < count; ++i) to[i] = v[i];
 #endif

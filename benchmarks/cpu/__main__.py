@@ -22,6 +22,7 @@ from benchmarks.cpu import (
     report,
     scan,
     steps,
+    whole_steps,
 )
 from benchmarks.cpu.results import Record
 from fnrnn._backends.native import kernel_info
@@ -34,6 +35,7 @@ SUITES = {
     "ensembles": ensembles.ensembles,
     "features": features.features,
     "scan": scan.scan,
+    "whole_steps": whole_steps.whole_steps,
     "accelerate": accelerate.accelerate,
     "memory": memory.memory,
     "gelu": activation.gelu,

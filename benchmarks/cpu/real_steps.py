@@ -4,6 +4,7 @@ Each function returns `(run, params)`, and `run(scan, params)` takes `lax.scan` 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -30,6 +31,16 @@ class Draws:
 
     def gru(self, inputs: int, hidden: int) -> tuple[np.ndarray, np.ndarray]:
         return self.matrix(inputs, 3 * hidden), self.matrix(hidden, 3 * hidden)
+
+
+def task(run: Callable[[Scan, Any], Any], scan: Scan, training: bool) -> Callable[[Any], Any]:
+    """The outputs, or the gradient of the sum of their squares."""
+
+    def loss(params: Any) -> Array:
+        floats = (y for y in jax.tree.leaves(run(scan, params)) if y.dtype.kind not in "biu")
+        return sum(jnp.square(y.astype(jnp.float32)).sum() for y in floats)
+
+    return jax.grad(loss) if training else partial(run, scan)
 
 
 def gru(weights: tuple[Array, Array], h: Array, x: Array) -> Array:

@@ -4,7 +4,8 @@ It needs `jax[cuda12]`, which takes 6 GB, so give it an environment of its own (
 
     python -m benchmarks.gpu.count
 
-It prints Markdown tables for `cuda`, `xla` and `accelerate`, and fails if one exceeds a limit.
+It prints Markdown tables for `cuda`, `xla`, `accelerate` and whole steps, and fails if one exceeds a
+limit.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import jax
 import jax.numpy as jnp
 
 import fnrnn
+from benchmarks.cpu import published_steps, real_steps
 from benchmarks.gpu import h100, programs
 from benchmarks.gpu.programs import Case
 from fnrnn._backends.cuda import chips, compiler
@@ -201,7 +203,34 @@ def accelerate_table(options: argparse.Namespace) -> list[str]:
     return problems
 
 
-TABLES = {"cuda": kernel_table, "xla": xla_table, "accelerate": accelerate_table}
+def steps_table(_: argparse.Namespace) -> list[str]:
+    """Print it, and return the limits that are exceeded."""
+    problems = []
+    print("\nLaunches of whole steps. Each column is `fnrnn.scan` / `lax.scan`.\n")
+    print("| Step | Inference | Training |")
+    print("|---|---|---|")
+    for make in (*real_steps.STEPS, *published_steps.STEPS):
+        (run, params), columns = make(), []
+        for training in False, True:
+            ours, theirs = (
+                h100.launches(
+                    h100.build(real_steps.task(run, scan, training), params).as_text()
+                ).total()
+                for scan in (fnrnn.scan, jax.lax.scan)
+            )
+            columns.append(f"{ours:,} / {theirs:,}")
+            if ours > theirs:
+                problems.append(f"{make.__name__}: {ours} launches, over lax.scan's {theirs}")
+        print(f"| `{make.__name__}` | {' | '.join(columns)} |", flush=True)
+    return problems
+
+
+TABLES = {
+    "cuda": kernel_table,
+    "xla": xla_table,
+    "accelerate": accelerate_table,
+    "steps": steps_table,
+}
 
 
 def main() -> int:

@@ -23,6 +23,7 @@ from fnrnn._tracing.forms import StepForms
 from fnrnn._tracing.parts import MaskKinds, Parts
 from fnrnn._tracing.primitives import CALLS, KERNELS
 from fnrnn._tracing.step import TracedStep
+from fnrnn._tracing.unrolling import INLINED
 
 _GIVEN_TO_REFERENCE = "a step that was given to the reference"
 EFFECTS = Cause("a step with effects", "Return the values in y, and print them after the scan.")
@@ -198,7 +199,7 @@ def _parts(asked: str, forms: StepForms, length: int, masks: MaskKinds) -> Parts
         return parts
     if not isinstance(length, int) and (parts.readout or parts.translation.computes_on_inputs()):
         return [Cause("work on the inputs or the outputs of a sequence of symbolic length")]
-    if asked == "auto" and (reason := why_xla_is_faster(parts)):
+    if asked == "auto" and (reason := why_xla_is_faster(forms.step(INLINED), parts)):
         return [Cause(reason)]
     return parts
 

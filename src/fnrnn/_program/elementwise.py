@@ -36,7 +36,9 @@ COMPARISONS = {
 }
 
 # No gradient passes these.
-FLAT = frozenset({*COMPARISONS, "stop_gradient", "sign", "floor", "rint", "argmax", "argmax_across"})
+FLAT = frozenset(
+    {*COMPARISONS, "stop_gradient", "sign", "floor", "rint", "argmax", "argmax_across"}
+)
 
 # The operation that rounds to each half type.
 ROUNDINGS = {jnp.dtype(half): f"round_{half}" for half in ("bfloat16", "float16")}

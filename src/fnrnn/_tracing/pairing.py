@@ -28,7 +28,9 @@ def paired(
     window, dropped, indexed, own, partners = numbers = params["dimension_numbers"]
     columns = indices.producer.inputs if indices.producer else []
     is_joined = indices.producer is not None and indices.producer.name == "concatenate"
-    if not is_joined or [c.aval.shape for c in columns] != [(*indices.aval.shape[:-1], 1)] * len(indexed):
+    if not is_joined or [c.aval.shape for c in columns] != [(*indices.aval.shape[:-1], 1)] * len(
+        indexed
+    ):
         return None
     pairs: dict[int, int] = {}
     for axis, column in zip(indexed, columns, strict=True):

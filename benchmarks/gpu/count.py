@@ -4,8 +4,8 @@ It needs `jax[cuda12]`, which takes 6 GB, so give it an environment of its own (
 
     python -m benchmarks.gpu.count
 
-It prints Markdown tables for `cuda`, `xla`, `accelerate` and whole steps, and fails if one exceeds a
-limit.
+It prints Markdown tables for `cuda`, `xla`, `accelerate` and whole steps. It fails if one exceeds
+a limit.
 """
 
 import argparse

@@ -88,7 +88,11 @@ def launches(hlo: str) -> Counter[str]:
         for line in computations[name]:
             instruction = INSTRUCTION.match(line)
             kind = instruction[1] if instruction else "constant"
-            if kind in ("while", "call", "conditional"):
+            if kind == "conditional":  # At least its cheapest branch.
+                names = re.findall(r"%[\w.-]+", line.partition("_computation")[2])
+                branches = [visit(name, times) for name in names if name in computations]
+                found += min(branches, key=Counter.total)
+            elif kind in ("while", "call"):
                 callee = re.search(r"(?:body|to_apply)=(%[\w.-]+)", line)
                 trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
                 if callee is None or (kind == "while" and trips is None):

@@ -7,7 +7,7 @@
 | ignored | Results that no loss reads, and a product under `stop_gradient`, all holding NaN |
 | shared | Raw keys and inputs that all rows share, with sizes that equal the batch's |
 | singular | Operations that have no slope at masked steps |
-| declined | Operations that a program lacks or must rewrite, and with no masks, some that mix rows |
+| declined | Operations that a program lacks or rewrites, and with no masks, some that mix rows |
 
 With masks, the right answer is that of each row run alone. Without, it is that of `lax.scan`.
 """

@@ -31,32 +31,27 @@ def marked_lines(step):
     return [first + offset for offset, line in enumerate(lines) if "# At fault." in line]
 
 
-def mean_in_the_output(h, x):
-    h = cell(h, x)
-    return h, (h**2).mean()  # At fault.
-
-
 def mixes_rows_before_its_product(h, x):
     h = h - h.mean(0, keepdims=True)  # At fault.
     return cell(h, x), h
 
 
-def feeds_back_its_argmax(h, x):
+def feeds_back_its_ranks(h, x):
     h = cell(h, x)
-    token = h.argmax(-1)  # At fault.
-    return h + jax.nn.one_hot(token, 7) @ W, h
+    ranks = h.argsort(-1)  # At fault.
+    return h + jax.nn.one_hot(ranks[:, 0], 7) @ W, h
 
 
 def has_three_faults(h, x):
     h = jnp.sort(h)  # At fault.
     h = cell(h, x)
-    h = jnp.cumsum(h, -1)  # At fault.
-    return cell(h, x), h.sum(0)  # At fault.
+    h = jnp.cumprod(h, -1)  # At fault.
+    h = cell(h, x) / h.sum()  # At fault.
+    return h, jnp.sort(h).sum(0)
 
 
 @pytest.mark.parametrize(
-    "step",
-    [mean_in_the_output, mixes_rows_before_its_product, feeds_back_its_argmax, has_three_faults],
+    "step", [mixes_rows_before_its_product, feeds_back_its_ranks, has_three_faults]
 )
 def test_each_line_at_fault_is_named_and_no_other(step):
     named = [re.search(r"test_causes\.py:(\d+)$", cause.what)[1] for cause in causes(step)]
@@ -75,69 +70,55 @@ def test_a_fault_inside_a_library_names_both_lines():
     assert re.search(rf"causes\.py:{marked_lines(step)[0]} \(through flax/nnx/nn/\w+\.py:", what)
 
 
-@pytest.mark.parametrize("layers", [2, 3], ids=["plain", "as many layers as rows"])
-def test_a_stack_of_states_is_blamed_and_not_its_product(layers):
-    def step(stack, x):
-        new = [cell(stack[layer], x) for layer in range(layers)]
-        return jnp.stack(new), new[-1]
-
-    first = causes(step, np.stack([H0] * layers))[0]
-    if layers == 2:
-        assert first.what == "state, whose shape (2, 3, 7) does not start with the batch, (3,)"
-        assert "tuple" in first.rewrite
-    else:
-        assert re.match(r"\w*slice across the rows of the batch", first.what)
-
-
-def test_each_leaf_of_another_dtype_is_named():
+def test_a_state_that_all_rows_share_is_named():
     def step(state, x):
-        h = cell(state["h"], x)
-        return {"h": h, "count": state["count"] + 1}, (h, h.astype(jnp.bfloat16))
+        h = cell(state["h"], x - state["mean"])
+        return {"h": h, "mean": h.mean(0, keepdims=True)}, h
 
-    found = causes(step, {"h": H0, "count": 0})
-    assert [cause.what for cause in found[:2]] == [
-        "state['count'], whose dtype is int32 and not float32",
-        "output[1], whose dtype is bfloat16 and not float32",
-    ]
-    assert "pass it in xs" in found[0].rewrite
+    first, *_ = causes(step, {"h": H0, "mean": H0[:1]})
+    assert first.what == "state['mean'], whose shape (1, 7) lacks the batch, (3,)"
 
 
-def test_an_output_without_the_batch_is_named():
-    ((what, _),) = causes(lambda h, x: (cell(h, x), {"turned": h.T}))
-    assert what == "output['turned'], whose shape (7, 3) does not start with the batch, (3,)"
+def test_a_key_that_reads_the_state_is_named():
+    def step(state, x):
+        h = cell(state[0], x + jax.random.normal(state[1], x.shape))
+        return (h, jax.random.fold_in(state[1], h.argmax())), h
+
+    first, *_ = causes(step, (H0, jax.random.key(0)))
+    assert first.what == "state[1], whose dtype is key<fry>, and which depends on the other states"
 
 
-def twice_in_a_scan(h):
-    return lax.scan(lambda h, _: (jnp.sin(h), None), h, None, length=2)[0]
+def test_a_state_of_another_precision_is_named():
+    def step(state, x):
+        h = cell(state[0], x + state[1].astype(np.float32))
+        return (h, h.astype(np.float64)), None
+
+    with jax.enable_x64():
+        first, *_ = causes(step, (H0, np.float64(H0)))
+    assert first == ("state[1], whose dtype is float64 and not float32", "Hold it in float32.")
 
 
+def test_a_step_that_exchanges_rows_and_features_is_refused():
+    square = np.stack([H0[0]] * 7)
+    assert prepare(lambda h, _: (jnp.tanh(h @ W).T, None), square, length=2).route.causes
+
+
+ROWS = np.arange(3)
 REWRITES = {
-    "jnp.where": (
-        lambda h, x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, h),
-        lambda h, x: jnp.where(x[0, 0] > 0, jnp.sin(h), jnp.cos(h)),
+    "lax.fori_loop": (
+        lambda h: lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] / 2), (0, h))[1],
+        lambda h: lax.fori_loop(0, 2, lambda _, h: h / 2, h),
     ),
-    "Python loop": (lambda h, x: twice_in_a_scan(h), lambda h, x: jnp.sin(jnp.sin(h))),
-    "triangular": (
-        lambda h, x: jnp.cumsum(h, -1),
-        lambda h, x: h @ np.triu(np.ones((7, 7), np.float32)),
-    ),
-    "slices": (
-        lambda h, x: h.at[:, :2].set(x[:, :2]),
-        lambda h, x: jnp.concatenate([x[:, :2], h[:, 2:]], -1),
+    "jnp.take_along_axis": (
+        lambda h: h * h[ROWS, h.argmin(-1)][:, None],
+        lambda h: h * jnp.take_along_axis(h, h.argmin(-1)[:, None], 1),
     ),
 }
 
 
 @pytest.mark.parametrize("advice", REWRITES)
 def test_the_rewrite_runs_in_the_kernel_and_gives_the_same(advice):
-    refused, rewritten = (
-        lambda h, x, f=f: (cell(f(cell(h, x), x), x), h) for f in REWRITES[advice]
-    )
+    refused, rewritten = (lambda h, x, f=f: (cell(f(cell(h, x)), x), h) for f in REWRITES[advice])
     ((_, rewrite),) = causes(refused)
     assert advice in rewrite
     assert_close(fnrnn.scan(rewritten, H0, XS, implementation="native"), lax.scan(refused, H0, XS))
-
-
-def test_what_only_the_output_needs_can_follow_the_scan():
-    assert "compute it after the scan" in causes(mean_in_the_output)[0].rewrite
-    assert causes(mixes_rows_before_its_product)[0].rewrite is None

@@ -6,7 +6,7 @@ from fnrnn._backends.loop import guards
 from fnrnn._engine import masks
 from fnrnn._program import reach
 from fnrnn._tracing import derivative, linearity
-from tests.tracing import fuzz
+from tests.tracing import fuzz, kinds
 
 THREADED = (41, 69, 76)  # Seeds whose products are large enough to be divided.
 
@@ -26,12 +26,19 @@ def test_random_steps_with_hazards(seed):
     assert fuzz.check_hazards(seed) == HAZARDS[seed]
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_random_steps_of_each_kind(seed):
+    fuzz.CHECKS["kinds"](seed)
+
+
 @pytest.mark.xdist_group("driver")
 @pytest.mark.slow
 def test_random_steps_under_address_sanitizer():
     with fuzz.sanitized() as driver:
         for seed in (2, 5, 8, *THREADED):
             fuzz.check(seed, driver)
+        for seed in range(len(kinds.KINDS)):
+            fuzz.CHECKS["kinds"](seed, driver)
     assert any(driver.helpers)
 
 

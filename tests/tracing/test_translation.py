@@ -22,7 +22,7 @@ W, U, GAIN = normal(2, H, H) / 2, normal(3, INPUT, H) / 2, normal(4, 1, H)
 
 def route(step, init=H0, xs=XS):
     found = prepare(step, init, xs, implementation="native").route
-    return found.refusal or found.step
+    return found.refusal or found.step.translation
 
 
 def shapes(translation):
@@ -161,4 +161,4 @@ def test_a_constant_that_is_no_real_number():
     def step(h, x):
         return lax.cond(h[0] > 0, lambda c: (h * c).imag, lambda c: h, 1j), None
 
-    assert isinstance(route(step, H0[0]), str)
+    check(lambda _, h, x: step(h, x), (), H0[0])

@@ -58,8 +58,11 @@ class Cycles:
         self.core = {state for place in self.main for state in self._reads[place]}
         self.anchor = max(sorted(self.main), key=weight)
 
-    def sort(self, has_batch: Callable[[Value], bool], counts_all: bool) -> Carries:
-        """With `counts_all`, every state that reads no main one is a counter."""
+    def sortings(self, has_batch: Callable[[Value], bool]) -> list[Carries]:
+        """The usual one, and then one in which every state that reads no main one is a counter."""
+        return [self._sort(has_batch, counts_all) for counts_all in (False, True)]
+
+    def _sort(self, has_batch: Callable[[Value], bool], counts_all: bool) -> Carries:
         states, places = self._step.states, range(len(self._step.states))
 
         def is_awkward(place: int) -> bool:

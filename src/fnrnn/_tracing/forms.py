@@ -4,7 +4,8 @@ import weakref
 
 from fnrnn._base.undocumented import Jaxpr
 from fnrnn._tracing.causes import Cause
-from fnrnn._tracing.parts import MaskKinds, Parts, take_apart
+from fnrnn._tracing.parts import MaskKinds, Parts
+from fnrnn._tracing.splitting import take_apart
 from fnrnn._tracing.step import LeafNames, TracedStep
 from fnrnn._tracing.unrolling import INLINED
 

@@ -1,8 +1,9 @@
 """Reading and writing a row's elements by index: `x[i]`, `x.at[i].set(y)`, and their kin.
 
-JAX has several primitives for these, which all move a *window* of the operand for each index. `Access`
-puts them in one form: for each element of each window, its position in the flattened operand. Known
-positions only move places. The others become a `take`, or for an embedding a lookup.
+JAX has several primitives for these, which all move a *window* of the operand for each index.
+`Access` puts them in one form: for each element of each window, its position in the flattened
+operand. Known positions only move places. The others become a `take` or a `put`, or for an
+embedding a lookup.
 """
 
 import math

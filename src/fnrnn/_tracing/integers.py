@@ -114,7 +114,7 @@ def _of_nearest(graph: Graph, nearest: Tensor, bounds: Bounds, dtype: np.dtype) 
     zeros = [_filled(graph, nearest, 0)] * (components.count(dtype) - 1)
     if not _fits(bounds, dtype):
         return _of_digits(graph, [nearest, *zeros], dtype)
-    if 0 <= bounds[0] and bounds[1] < 2**DIGIT_BITS:
+    if bounds[0] >= 0 and bounds[1] < 2**DIGIT_BITS:
         return Components([nearest, nearest, *zeros], bounds)
     return Components([nearest, *_of_digits(graph, [nearest, *zeros], dtype).tensors[1:]], bounds)
 

@@ -273,7 +273,7 @@ class _Translator:
                 for axis, each in enumerate(uses)
                 if all(each[i] == {axes[number]} for i, axes in known.items() if axes)
             ][:1]
-        if len(found) < len(self.batch.sizes) or not all(known.values()) and self.batch.sizes:
+        if len(found) < len(self.batch.sizes) or (not all(known.values()) and self.batch.sizes):
             raise UnsupportedError(f"{equation.name} across the rows of the batch")
         return tuple(found)
 

@@ -97,22 +97,39 @@ def test_gelu(run_in_driver, dtype, tolerance):
         oracle.assert_close(result, everything(x, "xla"), tolerance)
 
 
-def test_a_damaged_program_is_refused_or_stays_in_its_buffers(command, monkeypatch):
+def cell_with_heads(w, u, gain, h, reset_state, xs):
+    def step(h, x):
+        a, b = jnp.split(x @ w, 2, axis=-1)
+        by_head = jnp.einsum("bki,kio->bko", h.reshape(2, 2, 2), u)
+        h = jax.nn.softmax(by_head).reshape(2, 4) * gain[None] + jnp.tile(a * b, (1, 2))
+        return h, h.sum(-1)
+
+    flags = {"mask": xs[..., 0] > -1, "resets": xs[..., 1] > 0, "reset_state": reset_state}
+    return fnrnn.scan(step, h, xs, **flags, implementation="native")[1].sum()
+
+
+def decoder(embedding, memory, h):
+    def step(h, _):
+        scores = jnp.cumsum(jnp.einsum("bh,bsh->bs", h, memory), -1) * jnp.arange(5)[None]
+        token = scores.argmax(-1)
+        picked = jnp.take_along_axis(scores, token[:, None], 1, mode="clip")
+        h = jnp.einsum("bs,bsh->bh", scores, memory) + embedding[token] * picked
+        return h, h
+
+    return fnrnn.scan(step, h, length=2, implementation="native")[1].sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "shapes"),
+    [
+        (cell_with_heads, [(3, 4), (2, 2, 2), (4,), (2, 4), (2, 4), (3, 2, 3)]),
+        (decoder, [(5, 9), (2, 5, 9), (2, 9)]),
+    ],
+)
+def test_a_damaged_program_is_refused_or_stays_in_its_buffers(command, monkeypatch, loss, shapes):
     """Each word of both passes is changed in turn, to a near value and to a far one."""
     rng = np.random.default_rng(0)
-    shapes = (3, 4), (2, 2, 2), (4,), (2, 4), (2, 4), (3, 2, 3)
     arrays = [rng.standard_normal(shape).astype(np.float32) for shape in shapes]
-
-    def loss(w, u, gain, h, reset_state, xs):
-        def step(h, x):
-            a, b = jnp.split(x @ w, 2, axis=-1)
-            by_head = jnp.einsum("bki,kio->bko", h.reshape(2, 2, 2), u)
-            h = jax.nn.softmax(by_head).reshape(2, 4) * gain[None] + jnp.tile(a * b, (1, 2))
-            return h, h.sum(-1)
-
-        flags = {"mask": xs[..., 0] > -1, "resets": xs[..., 1] > 0, "reset_state": reset_state}
-        return fnrnn.scan(step, h, xs, **flags, implementation="native")[1].sum()
-
     with drivers.serving(command) as driver:
         exchange = driver._exchange
 
@@ -127,6 +144,6 @@ def test_a_damaged_program_is_refused_or_stays_in_its_buffers(command, monkeypat
             return exchange(header, *buffers)
 
         monkeypatch.setattr(driver, "_exchange", damaged)
-        gradients = jax.block_until_ready(jax.jit(jax.grad(loss, range(6)))(*arrays))
+        gradients = jax.block_until_ready(jax.jit(jax.grad(loss, range(len(arrays))))(*arrays))
     assert all(np.isfinite(gradient).all() for gradient in gradients)
     assert 0.5 < np.mean(np.array(driver.helpers) < 0) < 0.95

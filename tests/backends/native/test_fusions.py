@@ -20,6 +20,7 @@ from fnrnn._program.graph import Graph
 from fnrnn._program.program import Program
 from tests.compiling import quickly
 from tests.program.operations import arity
+from tests.tracing.test_contractions import FORMS
 
 WIDTH = 19
 REDUCTIONS = {"sum": partial(jnp.sum, keepdims=True), "largest": partial(jnp.max, keepdims=True)}
@@ -115,7 +116,7 @@ def test_they_reach_every_fusion():
 
 
 def test_the_table_has_every_fused_instruction_of_the_kernel():
-    plain = {*FUNCTIONS, "copy", "repeat"}
+    plain = {*FUNCTIONS, *FORMS, "copy", "repeat", "argmax", "reverse_cumsum", "take", "put"}
     own = {name for name in setup.opcodes() if not name.startswith(("gru_", "lstm_"))}
     assert own - plain == set(fusions.FUSIONS.values())
 

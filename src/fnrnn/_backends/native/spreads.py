@@ -1,4 +1,4 @@
-"""The instructions of csrc/matrices.h: their shapes, and those that read a spread without making it.
+"""The instructions of csrc/matrices.h: their shapes, and those that need not make a spread.
 
 A *spread* is a `repeat` or a `tile`. A graph writes a row's matrix times a vector as the sum of a
 product with one, and an outer product as the product of two. A spread is as wide as the matrix, so

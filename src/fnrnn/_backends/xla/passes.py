@@ -110,6 +110,8 @@ def _scan_forward(
     after, outputs, saved = results
     nodes = [node for node in order((*after, *outputs)) if node.op == "product"]
     sources = {n: s for n in nodes if (s := program.matrices[n.detail].source) is not None}
+    in_loop = [node for node in nodes if node not in sources]
+    own = {node: schedule.of_product(n, len(in_loop)) for n, node in enumerate(in_loop)}
     dtype, xs, multiply = steps.xs[0].dtype, list(steps.xs), {}
     for node in nodes:
         linear = partial(
@@ -118,7 +120,7 @@ def _scan_forward(
         if node in sources and schedule.hoist:
             xs[sources[node]], multiply[node] = linear()(xs[sources[node]]), lambda a: a
         else:
-            multiply[node] = linear(schedule)
+            multiply[node] = linear(own.get(node, schedule))
 
     def step(state: Arrays, now: Scanned) -> tuple[Arrays, tuple[Arrays, Array | None]]:
         known = {node: multiply[node](now.xs[source]) for node, source in sources.items()}
@@ -129,17 +131,17 @@ def _scan_forward(
                 {"state": before, "sequence": now.xs, "invariant": fixed.invariants}, known
             )
 
-        for node in (node for node in nodes if node not in sources):
+        for node in in_loop:
             values = values_from(state)
             parts = values.all(node.args[0].parts)
             # The operand's kernel also writes the state: the new one, if it has computed that.
             if new := [inner for inner in order(node.args) if inner.args and inner.whole in after]:
-                operand, written = schedule.operand(
+                operand, written = own[node].operand(
                     parts, dtype, values.all([n.whole for n in new])
                 )
                 known.update(zip(new, written, strict=True))
             else:
-                operand, state = schedule.operand(parts, dtype, state)
+                operand, state = own[node].operand(parts, dtype, state)
             known[node] = multiply[node](operand)
         values = values_from(state)
         kept = jnp.concatenate(values.all(saved), axis=-1) if saved else None
@@ -253,7 +255,8 @@ def _together(
 
     def scheduled(schedule: Schedule, steps: Scanned, fixed: Unscanned) -> tuple[PyTree, PyTree]:
         length = steps.xs[0].shape[0]
-        schedule = schedule.fitted(length)
+        in_loop = sum(matrix.source is None for matrix in layer.program.matrices)
+        schedule = schedule.for_products(in_loop).fitted(length)
         sequences, rest = scan(schedule, pad_steps(steps, -length % schedule.unroll), fixed)
         return jax.tree.map(lambda a: lax.slice_in_dim(a, 0, length), sequences), rest
 

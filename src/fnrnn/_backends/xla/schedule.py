@@ -19,6 +19,9 @@ from fnrnn._base.types import PyTree
 from fnrnn._cells.cell import Arrays
 from fnrnn._engine.spans import StepFunction
 
+# With more products in its loop, a step is deep.
+_DEEP = 4
+
 
 class Schedule(NamedTuple):
     """How a platform likes its loops.
@@ -54,6 +57,24 @@ class Schedule(NamedTuple):
             return -(-length // size) * (2 * size + 3 + masking)
 
         return self._replace(unroll=min(range(1, self.unroll + 1), key=launches))
+
+    def for_products(self, count: int) -> "Schedule":
+        """This schedule for a step with so many products in its loop.
+
+        A deep step needs few turns in a trip to hide the trip's own launches, and each turn takes
+        time to compile.
+        """
+        if count <= _DEEP:
+            return self
+        return self._replace(unroll=min(self.unroll, max(self.unroll * _DEEP // count, 4)))
+
+    def of_product(self, number: int, count: int) -> "Schedule":
+        """That of one of a step's products, by its turn.
+
+        Between the small products of a deep step, XLA does better alone: it takes the elementwise
+        work into the products.
+        """
+        return self._replace(fuse=False) if count > _DEEP and number else self
 
     def scan(
         self, step: StepFunction, carry: PyTree, xs: PyTree, reverse: bool = False

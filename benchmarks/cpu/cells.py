@@ -221,6 +221,16 @@ def with_feedback(i: int, h: int) -> Cell:
     return _draw(out=(h, 32), embedding=(32, i)) | {"gru": params}, widths, step
 
 
+def with_sorting(i: int, h: int) -> Cell:
+    """A GRU whose input is gated by the order of its own scores."""
+    params, widths, gru = flax_gru(i, h)
+
+    def step(p: Any, states: Any, x: Array) -> Any:
+        return gru(p["gru"], states, x * jnp.sort(states[0] @ p["out"]))
+
+    return _draw(out=(h, i)) | {"gru": params}, widths, step
+
+
 def with_attention(i: int, h: int) -> Cell:
     """An LSTM whose rows attend to each other's states."""
     params, widths, lstm = flax_lstm(i, h)

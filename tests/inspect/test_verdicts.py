@@ -46,13 +46,13 @@ def line_of(function, marker):
 def decoder(model, x):
     def step(state, _):
         h = model.cell(model.table[...][state[1]], state[0])
-        return (h, h.argmax(-1)), h
+        return (h, h.argsort(-1)[:, 1]), h
 
     return fnrnn.scan(step, (H0, jnp.zeros(B, int)), None, len(x))[1]
 
 
 @pytest.mark.parametrize("at", [None, "cell", 0])
-def test_a_cell_that_feeds_back_its_argmax_does_not_run_in_the_kernel(at):
+def test_a_cell_that_feeds_back_its_ranks_does_not_run_in_the_kernel(at):
     model = Model(decoder, cell=gru_cell(), table=nnx.Param(jnp.ones((H, I))))
     explanation = explain(model, X, at=at)
     assert kernel_calls(model, X) == 0
@@ -60,9 +60,8 @@ def test_a_cell_that_feeds_back_its_argmax_does_not_run_in_the_kernel(at):
     (scan,) = explanation.scans
     assert scan.line.endswith(line_of(decoder, "fnrnn.scan"))
     causes = " ".join(reason.what for reason in scan.reasons)
-    assert "state[1], whose dtype is int32" in causes
     assert (
-        f"argmax, at {__file__.removesuffix('test_verdicts.py')}{line_of(decoder, 'argmax')}"
+        f"sort, at {__file__.removesuffix('test_verdicts.py')}{line_of(decoder, 'argsort')}"
         in causes
     )
     assert explanation.inference.flops == 2 * T * B * 3 * H * (I + H)
@@ -73,7 +72,7 @@ def three_loops(params, x):
 
     def mean(h, x):
         h, y = leaky(params, h, x)
-        return h, y.mean()
+        return h * h[np.arange(B), h.argmax(-1)][:, None], y.mean()
 
     means = lax.scan(mean, H0, x)[1]
     return good, means, lax.while_loop(lambda a: a < 9, lambda a: 2 * a, means[0] ** 2 + 1)
@@ -93,8 +92,8 @@ def test_every_loop_has_an_entry_that_says_what_runs_and_what_to_change():
         lines = [line_of(three_loops, marker) for marker in ("good =", "means =", "while_loop")]
         assert [scan.line.rpartition("/")[2] for scan in explanation.scans] == lines
         ((what, rewrite),) = explanation.scans[1].reasons
-        assert what.endswith(line_of(three_loops, "y.mean()"))
-        assert "after the scan" in rewrite
+        assert what.endswith(line_of(three_loops, "np.arange"))
+        assert "take_along_axis" in rewrite
         assert "loop 1 lax.scan: scan" in text(explanation)
         assert rewrite in text(explanation)
     second = explain(fnrnn.accelerate(three_loops), PARAMS, X, at=1)

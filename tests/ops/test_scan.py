@@ -386,13 +386,11 @@ def test_the_kernel_names_the_operation_and_the_line():
     [
         ("across rows", "reduce_sum across the rows of the batch, at "),
         ("a matrix across rows", "dot_general across the rows of the batch, at "),
-        ("attention", "dot_general across the rows of the batch, at "),
-        ("a matrix that changes", "the operation dot_general, at "),
+        ("rows reversed", "rev across the rows of the batch, at "),
         ("cond", "reduce_sum across the rows of the batch, at "),
-        ("bfloat16", "state, whose dtype is bfloat16 and not float32"),
-        ("only booleans", "state, whose dtype is bool and not float32"),
+        ("rbg keys", "the operation random_bits, at "),
         ("no state", "a step with no state"),
-        ("no rows", "arrays that are empty"),
+        ("no rows", "state, which has no elements"),
     ],
 )
 def test_the_kernel_says_why_it_declines(name, reason):

@@ -62,3 +62,8 @@ def test_a_function_with_no_rule_is_named():
         "tanh of complex numbers"
         in route(lambda w, z, x: (jnp.tanh(z @ w), None), W, Z0, XS).refusal
     )
+
+
+def test_infinities_give_no_nan_where_jax_gives_none():
+    found = in_kernel(lambda a, b: (jnp.exp(a), 1 / b), np.complex64([100]), np.complex64([np.inf]))
+    np.testing.assert_array_equal(found, [[np.inf], [0]])

@@ -1,4 +1,4 @@
-"""A step in bfloat16 or float16 is computed in float32, and rounded where it matters."""
+"""A step in bfloat16 or float16 is computed in float32, and each result is rounded to its type."""
 
 from functools import partial
 
@@ -61,6 +61,23 @@ def test_the_state_is_rounded_at_every_step(half):
     h, xs = jnp.ones((3, 9), half), jnp.full((500, 3, 9), 2.0**-12, half)
     final, _ = fnrnn.scan(lambda h, x: (h + x, None), h, xs, implementation="native")
     np.testing.assert_array_equal(final, h)
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_each_operation_is_rounded_as_compensated_summation_needs(half):
+    def step(carry, x):
+        total, lost = carry
+        new = lax.fori_loop(0, 2, lambda _, total: total + x, total) - lost
+        return (new, (new - total) - (2 * x - lost)), None
+
+    init, xs = (
+        (jnp.full((3, 9), 4096, half), jnp.zeros((3, 9), half)),
+        jnp.asarray(normal(0, 9, 3, 9), half),
+    )
+    with jax.disable_jit():  # One operation at a time, so that no compiler keeps extra bits.
+        desired = lax.scan(step, init, xs)[0]
+    found = fnrnn.scan(step, init, xs, implementation="native")[0]
+    jax.tree.map(np.testing.assert_array_equal, found, desired)
 
 
 def test_a_products_operand_is_rounded():

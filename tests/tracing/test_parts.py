@@ -224,3 +224,13 @@ def test_inference_holds_a_block_of_what_the_parts_hand_on():
 def test_explain_says_what_jax_computes():
     text = str(fnrnn.explain(partial(scored, W), (XS, TARGETS), (H0, 0.0, 0, 9.0)))
     assert "a readout and 3 totals after it" in " ".join(text.replace("│", " ").split())
+
+
+def test_weak_types_do_not_depend_on_blocks_or_branches(monkeypatch):
+    def step(carry, x):
+        mixed = lax.cond(x[0, 0] > 0, lambda: jnp.float32(2), lambda: 1.0)
+        return (cell(W, carry[0], x), carry[1] + 1), (carry[1], mixed)
+
+    monkeypatch.setattr(spans, "BLOCK_BYTES", 300)
+    ours, theirs = (scan(step, (H0, 0), XS) for scan in (fnrnn.scan, lax.scan))
+    assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)

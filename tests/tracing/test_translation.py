@@ -162,3 +162,12 @@ def test_a_constant_that_is_no_real_number():
         return lax.cond(h[0] > 0, lambda c: (h * c).imag, lambda c: h, 1j), None
 
     check(lambda _, h, x: step(h, x), (), H0[0])
+
+
+def test_a_float64_that_float32_would_lose_is_true():
+    def step(h, x):
+        return jnp.tanh(h @ W) + x.astype(bool).astype(np.float32), None
+
+    with jax.enable_x64():
+        xs = np.full((T, B, H), 1e-60)
+        assert_close(fnrnn.scan(step, H0, xs, implementation="native"), lax.scan(step, H0, xs))

@@ -86,3 +86,24 @@ def test_a_branch_that_may_never_end_is_not_run():
         return cell(w, h, now[0]), lax.cond(now[1] < 0, forever, jnp.cos, lax.stop_gradient(h))
 
     check(step, W, H0, (XS, TIMES))
+
+
+def test_constants_that_print_alike_stay_apart():
+    scaled = jax.jit(lambda h, epsilon: h * lax.rsqrt(epsilon))
+
+    def step(w, h, x):
+        return cell(w, h, x), (scaled(h, np.float32(1e-10)) - scaled(h, np.float32(1e-12))) / 1e6
+
+    with np.printoptions(suppress=True, precision=3):
+        check(step)
+
+
+def test_a_branch_may_scale_and_join_its_weights():
+    def step(w, h, now):
+        def taken():
+            return cell(jnp.concatenate([w[:2] * 2, w[2:] / 3]), h, now[0])
+
+        return lax.cond(now[1] > 1, taken, lambda: h), h
+
+    assert len(route(step, W, H0, (XS, TIMES)).program.matrices) == 1
+    check(step, W, H0, (XS, TIMES))

@@ -11,6 +11,7 @@ from jax import Array
 
 from fnrnn._backends.loop import running
 from fnrnn._backends.loop.guards import Flow
+from fnrnn._base import undocumented
 from fnrnn._base.types import PyTree, Shape
 from fnrnn._base.undocumented import ClosedJaxpr, Jaxpr
 from fnrnn._engine.masks import Masks
@@ -18,6 +19,7 @@ from fnrnn._engine.spans import Loop, Results, ScanProblem
 from fnrnn._engine.tangents import differentiated_as
 from fnrnn._ops import labels, route, scan_parts
 from fnrnn._ops.route import Route
+from fnrnn._tracing.equations import Value
 from fnrnn._tracing.forms import StepForms
 from fnrnn._tracing.parts import MaskKinds, Parts
 from fnrnn._tracing.step import LeafNames, TracedStep
@@ -60,6 +62,8 @@ class TracedScan:
         def fnrnn_scan(config: ScanConfig, consts: list[Array], arrays: ScanArrays) -> Results:
             chosen = self.route(config, arrays.masks)
             results = self._run(chosen, config, consts, arrays)
+            if isinstance(chosen.step, Parts):
+                results = _typed_as(self.forms.step(), *results)
             label = labels.Label("scan", config, (chosen,), self.forms.step(), names)
             labels.attach(label, (consts, arrays), results)
             return results
@@ -125,6 +129,19 @@ class TracedScan:
             functools.partial(on_arrays, train),
             (consts, problem.init, problem.xs, problem.masks),
         )
+
+
+def _typed_as(step: TracedStep, final: list[Array], ys: list[Array]) -> Results:
+    """Each result is weakly typed if the step's is, whichever part of it made that."""
+
+    def typed(array: Array, value: Value) -> Array:
+        if jax.typeof(array).weak_type == value.aval.weak_type:
+            return array
+        return (
+            undocumented.weakly_typed(array) if value.aval.weak_type else array.astype(array.dtype)
+        )
+
+    return list(map(typed, final, step.after)), list(map(typed, ys, step.ys))
 
 
 _traced: weakref.WeakKeyDictionary[Jaxpr, TracedScan] = weakref.WeakKeyDictionary()

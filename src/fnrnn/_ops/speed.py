@@ -16,10 +16,12 @@ from fnrnn._program.elementwise import OPERATIONS
 from fnrnn._program.graph import Node, order
 from fnrnn._program.program import Program
 from fnrnn._tracing import indexing, reductions, structure
+from fnrnn._tracing.equations import size_in_bytes
 from fnrnn._tracing.parts import Parts
 from fnrnn._tracing.step import TracedStep
 
 _LANES = 8
+_SMALL_COUNTERS = 256  # In bytes: a few keys.
 # With narrower states and products, the kernel's vectors are mostly empty.
 _LEAST_WIDTH = 4
 # With no product and less work than this in a step, XLA's loop is as fast as the kernel's.
@@ -43,6 +45,9 @@ def why_xla_is_faster(step: TracedStep, parts: Parts) -> str | None:
             spec for axis, spec in enumerate(state.aval.sharding.spec) if axis not in batch_axes
         ):
             return "a state that is sharded by its features, which each device would have to gather"
+    counters = parts.counters.step.states if parts.counters else []
+    if size_in_bytes(counters) > size_in_bytes(states) + _SMALL_COUNTERS:
+        return "counters that would take more memory for all steps than the states do"
     widths = [max(matrix.inputs, matrix.outputs // 4) for matrix in program.matrices]
     if widths and max(*widths, *program.states) < _LEAST_WIDTH:
         return "a step with so little in its products that XLA's own loop is faster"

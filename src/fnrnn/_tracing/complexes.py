@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fnrnn._program.graph import Graph
-from fnrnn._tracing import halves, integers, reductions
+from fnrnn._tracing import integers, reductions
 from fnrnn._tracing.components import Components, is_complex
 from fnrnn._tracing.equations import Equation, UnsupportedError
 from fnrnn._tracing.rowwise import each
@@ -56,8 +56,7 @@ def _combined(real: Array, negative: Array, first: Array, second: Array) -> Pair
 def _cast(graph: Graph, equation: Equation, operand: Components) -> Components:
     old, new = equation.inputs[0].aval.dtype, equation.outputs[0].aval.dtype
     if not is_complex(old):
-        real = halves.rounded_tensor(graph, operand.first, old)
-        return Components(mapped(graph, lambda v: [v, graph.constant(0, v.width)], [real]))
+        return Components(mapped(graph, lambda v: [v, graph.constant(0, v.width)], operand.tensors))
     if new not in (old, graph.dtype):
         raise UnsupportedError(f"a cast from {old} to {new}")
     return operand if new == old else Components(operand.tensors[:1])
@@ -74,8 +73,9 @@ def _scale(a: Array, b: Array) -> Array:
 
 
 def _quotient(a: Array, b: Array, c: Array, d: Array) -> Pair:
-    scale = _scale(c, d)
-    c, d = c / scale, d / scale
+    is_infinite = jnp.isinf(c) | jnp.isinf(d)  # Only its direction then counts.
+    scale = jnp.where(is_infinite, jnp.inf, _scale(c, d))
+    c, d = (jnp.where(jnp.isinf(part), jnp.sign(part), part / scale) for part in (c, d))
     real, imaginary = _product(a, b, c, -d)
     return real / (c * c + d * d) / scale, imaginary / (c * c + d * d) / scale
 
@@ -88,7 +88,8 @@ def _magnitude(a: Array, b: Array) -> Array:
 
 
 def _exponential(a: Array, b: Array) -> Pair:
-    return jnp.exp(a) * jnp.cos(b), jnp.exp(a) * jnp.sin(b)
+    size = jnp.exp(a)
+    return size * jnp.cos(b), jnp.where(jnp.isinf(size) & (b == 0), b, size * jnp.sin(b))
 
 
 def _power(a: Array, b: Array, exponent: int) -> Pair:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from fnrnn._program.graph import Graph
-from fnrnn._tracing import halves, reductions
+from fnrnn._tracing import reductions
 from fnrnn._tracing.equations import Equation
 from fnrnn._tracing.products import axes_of
 from fnrnn._tracing.tensors import Tensor, check_size, mapped
@@ -19,10 +19,7 @@ def contract(
     graph: Graph, equation: Equation, factors: tuple[Tensor, Tensor], batch_axes: tuple[int, ...]
 ) -> Tensor:
     """The result of a `dot_general`, which has these batch axes."""
-    left, right = (
-        halves.rounded_tensor(graph, factor, value.aval.dtype).places
-        for factor, value in zip(factors, equation.inputs, strict=True)
-    )
+    left, right = (factor.places for factor in factors)
     summed, matched, free = axes_of(equation, 0)
     right_summed, right_matched, right_free = axes_of(equation, 1)
     # The axes are the matched ones, the left's own, the summed ones, and the right's own.

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from fnrnn._base.undocumented import Aval, ClosedJaxpr, Tracer, varying_axes
 from fnrnn._program.graph import Graph, View
-from fnrnn._tracing import halves, linearity, rowwise, shares
+from fnrnn._tracing import linearity, rowwise, shares
 from fnrnn._tracing.equations import Equation, UnsupportedError, Value
 from fnrnn._tracing.tensors import BatchAxes, Tensor, dense, gather, row_shape
 
@@ -90,8 +90,6 @@ def apply(
     graph: Graph, batch: tuple[int, ...], equation: Equation, tensors: list[Tensor]
 ) -> list[Tensor]:
     """The function's results, as parts of one `custom` node."""
-    pairs = zip(tensors, equation.inputs, strict=True)
-    tensors = [halves.rounded_tensor(graph, tensor, value.aval.dtype) for tensor, value in pairs]
     results = rowwise.apply(graph, equation, tensors)
     views = [gather(graph, tensor.places) for tensor in tensors]
     constants = [view.node.detail if view.node.op == "constant" else None for view in views]

@@ -1,17 +1,24 @@
 """bfloat16 and float16, in a program that computes in float32.
 
-A half keeps its extra bits through elementwise arithmetic, as it does within one of XLA's fusions.
-It is rounded where the step casts it, multiplies it by a matrix, compares it, or returns it.
-Gradients stay float32 throughout.
+Each operation's result is rounded to its type, as XLA does on a CPU. To keep the extra bits would
+be more exact, but a step may rely on losing them, as compensated summation does. Gradients stay
+float32, except within a custom derivative.
 """
 
 import numpy as np
 
 from fnrnn._program.elementwise import ROUNDINGS
-from fnrnn._program.graph import Graph, View
+from fnrnn._program.graph import Graph
+from fnrnn._tracing.equations import Equation
 from fnrnn._tracing.tensors import Tensor, mapped
 
-_MOVING = ("concat", "repeat", "tile", "stop_gradient")
+# These give one of their operands, or a number that every half holds.
+_EXACT = frozenset(
+    {
+        *("neg", "abs", "sign", "max", "min", "clamp", "select_n", "stop_gradient"),
+        *("floor", "ceil", "round", "reduce_max", "reduce_min"),
+    }
+)
 
 
 def is_real(graph: Graph, dtype: np.dtype) -> bool:
@@ -19,23 +26,9 @@ def is_real(graph: Graph, dtype: np.dtype) -> bool:
     return dtype in (graph.dtype, bool) or (dtype in ROUNDINGS and graph.dtype == np.float32)
 
 
-def rounded(graph: Graph, view: View, dtype: np.dtype) -> View:
-    """A value of `dtype`, without its extra bits if that is a half."""
-    if dtype not in ROUNDINGS:
-        return view
-    op = ROUNDINGS[dtype]
-    return graph.concat(p if _is_rounded(p, op) else graph.apply(op, p) for p in view.parts)
-
-
-def rounded_tensor(graph: Graph, tensor: Tensor, dtype: np.dtype) -> Tensor:
-    if dtype not in ROUNDINGS:
-        return tensor
-    return mapped(graph, lambda view: [rounded(graph, view, dtype)], [tensor])[0]
-
-
-def _is_rounded(view: View, op: str) -> bool:
-    """A leaf is, since only a cast could have made a half of a wider one."""
-    node = view.node
-    if node.op in _MOVING:
-        return all(_is_rounded(arg, op) for arg in node.args)
-    return node.op == op or not node.args
+def rounded(graph: Graph, equation: Equation, result: Tensor) -> Tensor:
+    """An equation's result, without its extra bits if it is a half."""
+    op = ROUNDINGS.get(equation.outputs[0].aval.dtype)
+    if op is None or equation.name in _EXACT:
+        return result
+    return mapped(graph, lambda view: [graph.apply(op, view)], [result])[0]

@@ -163,7 +163,6 @@ def _arithmetic(graph: Graph, name: str, operands: list[Components], dtype: np.d
     corners = [function(*ends) for ends in itertools.product(*(o.bounds for o in operands))]
     bounds = min(corners), max(corners)
     if all(map(_is_small, (bounds, *(operand.bounds for operand in operands)))):
-        # Adding 0 turns a -0.0 into 0.0, but the graph would drop that.
         (nearest,) = each(graph, _without_signed_zero, *(o.first for o in operands), of=function)
         return _of_nearest(graph, nearest, bounds, dtype)
     digits = [operand.tensors[1:] for operand in operands]
@@ -177,6 +176,7 @@ def _arithmetic(graph: Graph, name: str, operands: list[Components], dtype: np.d
 
 
 def _without_signed_zero(*numbers: Array, of: Callable[..., Array]) -> Array:
+    """An integer has no -0.0, which a cast to a float would show."""
     result = of(*numbers)
     return result if of in (operator.add, operator.sub) else jnp.where(result == 0, 0, result)
 
@@ -262,8 +262,7 @@ def _cast(graph: Graph, operand: Components, old: np.dtype, new: np.dtype) -> Co
     if old == np.bool_:
         return _of_nearest(graph, operand.first, (0, 1), new)
     if not is_integer(old):
-        exact = halves.rounded_tensor(graph, operand.first, old)
-        return Components(each(graph, _truncated, exact, kind=new), range_of(new))
+        return Components(each(graph, _truncated, operand.first, kind=new), range_of(new))
     if _is_small(operand.bounds):
         return _of_nearest(graph, operand.first, operand.bounds, new)
     digits = [*operand.tensors[1:], *[_filled(graph, operand.first, 0)] * 3]

@@ -17,7 +17,7 @@ from jax.lax import PrecisionLike
 from fnrnn._program import reach
 from fnrnn._program.graph import Graph, Node, View
 from fnrnn._program.program import Matrix, Program
-from fnrnn._tracing import components, halves
+from fnrnn._tracing import components
 from fnrnn._tracing.equations import Equation, UnsupportedError, Value, Varies
 from fnrnn._tracing.structure import refuse_across_batch
 from fnrnn._tracing.tensors import Tensor, dense, gather, nodes_of, runs
@@ -154,7 +154,7 @@ class Products:
         graph, (result,), side = self._graph, equation.outputs, operand_index(equation)
         if 0 in (operand.places.size, result.aval.size):
             raise UnsupportedError("an array with no elements")
-        weight, dtype = equation.inputs[1 - side], equation.inputs[side].aval.dtype
+        weight = equation.inputs[1 - side]
         summed, heads, free = axes_of(equation, side)
         refuse_across_batch(equation, operand.batch_axes, (*summed, *heads))
         # Several vectors of a row are heads, each with a copy of the weight.
@@ -177,8 +177,7 @@ class Products:
             stretches = [
                 (int(columns[a]), int(columns[b - 1]) + 1) for a, b in runs(columns[:depth])
             ]
-            view = halves.rounded(graph, gather(graph, flat[columns]), dtype)
-            precision = equation.params["precision"]
+            view, precision = gather(graph, flat[columns]), equation.params["precision"]
             share = self._multiply(view, piece._replace(columns=stretches), count, precision)
             total = graph.apply("add", total, share)
         # It lies as (the operand's own axes, the heads, the weight's own).

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from fnrnn._program.graph import Graph, Stride, View
-from fnrnn._tracing import halves, structure
+from fnrnn._tracing import structure
 from fnrnn._tracing.equations import Equation
 from fnrnn._tracing.tensors import Tensor, check_size, dense, gather, mapped, memory_order
 
@@ -39,7 +39,6 @@ def apply(graph: Graph, equation: Equation, tensor: Tensor) -> Tensor:
         return Tensor(places, tensor.batch_axes)
     if op == "argmax":
         check_size(size := tensor.places.shape[axes[0]])
-        tensor = halves.rounded_tensor(graph, tensor, equation.inputs[0].aval.dtype)
         if size == 1:
             (tensor,) = mapped(graph, lambda view: [graph.constant(0, view.width)], [tensor])
             negates = False

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 
 from fnrnn._base.types import PyTree, PyTreeDef
 from fnrnn._base.undocumented import ClosedJaxpr
-from fnrnn._program.elementwise import COMPARISONS, PRIMITIVES, ROUNDINGS
+from fnrnn._program.elementwise import PRIMITIVES, ROUNDINGS
 from fnrnn._program.graph import Graph, View
 from fnrnn._tracing import halves, reductions, structure
 from fnrnn._tracing.equations import Equation, UnsupportedError, Value, flatten, needed
@@ -21,10 +21,6 @@ from fnrnn._tracing.tensors import Tensor, dense, gather, mapped
 
 _RENAMED = {"add_any": "add", "and": "min", "or": "max", "xor": "ne"}
 _SWAPPED = {"gt": "lt", "ge": "le"}
-# These jump, so it matters on which side a half's rounding falls.
-_JUMPING = frozenset(
-    {*COMPARISONS, *_SWAPPED, "floor", "ceil", "round", "sign", "rem", "is_finite"}
-)
 
 # Primitives in terms of others, with the same derivatives.
 _EXPANDED: dict[str, Callable[..., Array]] = {
@@ -70,10 +66,11 @@ def apply(graph: Graph, equation: Equation, tensors: list[Tensor]) -> list[Tenso
     if name in structure.RULES:
         return structure.move(equation, tensors)
     if name in reductions.NAMES:
-        return [reductions.apply(graph, equation, *tensors)]
+        return [halves.rounded(graph, equation, reductions.apply(graph, equation, *tensors))]
     if name == "convert_element_type" and _changes_nothing(equation):
         return tensors
-    return mapped(graph, lambda *views: [_elementwise(graph, equation, *views)], tensors)
+    (result,) = mapped(graph, lambda *views: [_elementwise(graph, equation, *views)], tensors)
+    return [halves.rounded(graph, equation, result)]
 
 
 def is_elementwise(equation: Equation) -> bool:
@@ -164,7 +161,10 @@ def _check_dtypes(graph: Graph, equation: Equation) -> None:
     results = () if name in ("argmax", "argmin") else equation.outputs
     others = [v for v in (*inputs, *results) if not halves.is_real(graph, v.aval.dtype)]
     if name == "convert_element_type":
-        is_exact = inputs[0].aval.dtype == bool or equation.outputs[0] not in others
+        # A wider float is read as the graph's, which is right only if the step casts it to that.
+        old, new = inputs[0].aval.dtype, equation.outputs[0].aval.dtype
+        is_integer = jnp.issubdtype(old, jnp.integer) and equation.outputs[0] not in others
+        is_exact = old == np.bool_ or new == graph.dtype or is_integer
         others = [] if is_exact and not jnp.iscomplexobj(inputs[0].aval) else others
     if name == "select_n" and inputs[0] not in others:
         others = [v for v in others if not jnp.issubdtype(v.aval.dtype, jnp.integer)]
@@ -176,13 +176,11 @@ def _check_dtypes(graph: Graph, equation: Equation) -> None:
 
 def _changes_nothing(cast: Equation) -> bool:
     old, new = cast.inputs[0].aval.dtype, cast.params["new_dtype"]
-    return old in (new, np.bool_) or not (new == np.bool_ or old in ROUNDINGS or new in ROUNDINGS)
+    return old in (new, np.bool_) or not (new == np.bool_ or new in ROUNDINGS)
 
 
 def _elementwise(graph: Graph, equation: Equation, *views: View) -> View:
     name, params = equation.name, equation.params
-    if name in _JUMPING or name == "convert_element_type":
-        views = tuple(halves.rounded(graph, v, equation.inputs[0].aval.dtype) for v in views)
     if name in _EXPANDED:
         return inline(graph, _EXPANDED[name], *views)
     if name in _SWAPPED:
@@ -196,9 +194,8 @@ def _elementwise(graph: Graph, equation: Equation, *views: View) -> View:
             raise UnsupportedError("rounding away from zero")
         return graph.apply("rint", *views)
     if name == "convert_element_type":
-        if (new := params["new_dtype"]) == np.bool_:
-            return graph.apply("ne", *views, graph.constant(0, views[0].width))
-        return graph.apply(ROUNDINGS[new], *views) if new in ROUNDINGS else views[0]
+        zeros = graph.constant(0, views[0].width)
+        return graph.apply("ne", *views, zeros) if params["new_dtype"] == np.bool_ else views[0]
     if name == "pow" and views[1].node.op == "constant":
         exponent = views[1].node.detail
         if exponent.is_integer() and abs(exponent) <= 8:

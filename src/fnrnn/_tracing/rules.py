@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 
-from fnrnn._program.elementwise import ROUNDINGS
 from fnrnn._program.graph import Graph
 from fnrnn._tracing import (
     complexes,
     components,
     contractions,
+    halves,
     indexing,
     integers,
     reductions,
@@ -58,7 +58,8 @@ def multiply(
             None if i and _is_zero(graph, tensor) else products.add(equation, tensor, (i, parts[j]))
         )
 
-    return Components(complexes.bilinear(graph, product, (len(operand.tensors), len(parts))))
+    found = complexes.bilinear(graph, product, (len(operand.tensors), len(parts)))
+    return Components([halves.rounded(graph, equation, tensor) for tensor in found])
 
 
 def contract(
@@ -71,7 +72,8 @@ def contract(
     def product(i: int, j: int) -> Tensor:
         return contractions.contract(graph, equation, (left[i], right[j]), batch_axes)
 
-    return Components(complexes.bilinear(graph, product, (len(left), len(right))))
+    found = complexes.bilinear(graph, product, (len(left), len(right)))
+    return Components([halves.rounded(graph, equation, tensor) for tensor in found])
 
 
 def index(
@@ -93,9 +95,11 @@ def index(
             raise UnsupportedError(f"{equation.name} in {dtype}")
         access = indexing.Access(graph, equation, operands, shape, update.first.places.shape)
         pairs = zip(operand.tensors, update.tensors, strict=True)
-        results = [access.write(old.places, new.places) for old, new in pairs]
+        results = [Tensor(access.write(old.places, new.places), batch_axes) for old, new in pairs]
+        if equation.name in indexing.ADDING:
+            results = [halves.rounded(graph, equation, tensor) for tensor in results]
         bounds = components.union([operand.bounds, update.bounds])
-        return Components([Tensor(places, batch_axes) for places in results], bounds)
+        return Components(results, bounds)
     access = indexing.Access(graph, equation, operands, operand.first.places.shape, shape)
     if products and numbers_at(graph, access.index.places) is None:
         entries = (
@@ -136,7 +140,5 @@ def _check_factors(graph: Graph, equation: Equation) -> None:
         if is_integer(dtype) or dtype == np.bool_ or not components.can_hold(graph, dtype):
             raise UnsupportedError(f"a product in {dtype}")
     result = equation.outputs[0].aval.dtype
-    factors = [value.aval.dtype for value in equation.inputs]
-    narrows = result in ROUNDINGS and set(factors) != {result}
-    if narrows or is_complex(result) != any(map(is_complex, factors)):
+    if is_complex(result) != any(is_complex(value.aval.dtype) for value in equation.inputs):
         raise UnsupportedError(f"a product that is cast to {result}")

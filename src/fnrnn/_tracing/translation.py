@@ -23,6 +23,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from fnrnn._program.graph import Graph, View
 from fnrnn._program.program import Program
@@ -30,7 +31,6 @@ from fnrnn._tracing import (
     batch_axes,
     components,
     custom,
-    halves,
     indexing,
     integers,
     rules,
@@ -127,6 +127,7 @@ class _Translator:
         self, step: TracedStep, batch: Batch, dtype: np.dtype, groups: Mapping[Hashable, Hashable]
     ) -> None:
         self.step, self.batch, self.graph = step, batch, Graph(dtype)
+        self.mesh = next(filter(None, map(_mesh_of, (*step.states, *step.xs, *step.consts))), None)
         self.known: dict[Value, Components] = {}
         self.feeds = Feeds(self.graph, batch.sizes, self.known)
         self.products = Products(self.graph, self.feeds.private_sequence, groups)
@@ -202,6 +203,9 @@ class _Translator:
         if equation.varies is Varies.WITH_INPUT and not equation.is_linear:
             # JAX may need it too, and two copies of the rule would each get a part of the gradient.
             return None
+        # As inside `auto_axes`, where JAX gives arrays the type of another mesh.
+        if self.mesh and any(_mesh_of(v) not in (None, self.mesh) for v in equation.outputs):
+            raise UnsupportedError("an operation that changes the types of the mesh's axes")
         if not known and equation.varies is Varies.WITH_STATE:
             raise UnsupportedError(equation.why_it_stays or f"the operation {name}")
         if not known:
@@ -288,7 +292,12 @@ class _Translator:
         tensors = self.feeds.read(value, axes, looks_into=False).tensors[-components.count(dtype) :]
         shape = row_shape(value.aval.shape, axes)
         views = (gather(graph, np.broadcast_to(t.along(axes).places, shape)) for t in tensors)
-        return halves.rounded(graph, graph.concat(views), dtype), axes
+        return graph.concat(views), axes
+
+
+def _mesh_of(value: Value) -> AbstractMesh | None:
+    mesh = value.aval.sharding.mesh
+    return None if mesh.empty else mesh
 
 
 def _has_several_outputs(equation: Equation, side: int) -> bool:

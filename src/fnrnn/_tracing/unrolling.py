@@ -10,13 +10,14 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fnrnn._base import undocumented
 from fnrnn._base.undocumented import AnyJaxpr, JaxprEqn, aval_of, jaxprs_in
 from fnrnn._tracing import pairing
 from fnrnn._tracing.equations import Equation, Value, Varies, flatten, is_mappable, rebuilt
-from fnrnn._tracing.primitives import CALLS, CHECKPOINTS, KERNELS, LINEAR
+from fnrnn._tracing.primitives import ADDITIVE, CALLS, CHECKPOINTS, KERNELS, LINEAR
 
 INLINED = CALLS | CHECKPOINTS | KERNELS
 # The most equations that one loop may become. Each takes time to translate, and to start in a step.
@@ -79,7 +80,7 @@ class Unroller:
         """An equation of a branch, which gives its parameters a gradient only if it is taken."""
         is_parameter = [not value.varies and value.has_gradient for value in inputs]
         varies = any(value.varies for value in inputs)
-        if not any(is_parameter) or (equation.name in LINEAR and not varies):
+        if not any(is_parameter) or (not varies and _keeps_zeros(equation)):
             return self(equation, inputs)
         if equation.name in _WITH_WEIGHTS and varies:
             inputs = [
@@ -106,14 +107,27 @@ class Unroller:
         self, owner: Equation, function: Callable[..., object], *values: Value
     ) -> list[Value]:
         """The results of a small function, whose equations take the line of their `owner`."""
-        jaxpr = jax.make_jaxpr(function)(*(value.aval for value in values))
+        with undocumented.context_of(owner.original):
+            jaxpr = jax.make_jaxpr(function)(*(value.aval for value in values))
         return flatten(jaxpr, values, INLINED, source=owner.source)
 
 
 def _may_run_all_branches(equation: Equation) -> bool:
-    """One that was not taken could hold a loop that never ends, or be for another platform."""
+    """One that was not taken could hold a loop that never ends, or be for another platform.
+
+    And where each device chooses for itself, a `select` would change the types of its results.
+    """
     is_by_platform = equation.params.get("branches_platforms") is not None
-    return not is_by_platform and is_mappable(equation.original, ("cond", "scan"))
+    is_by_device = bool(undocumented.varying_axes(equation.inputs[0].aval))
+    return not (is_by_platform or is_by_device) and is_mappable(equation.original, ("cond", "scan"))
+
+
+def _keeps_zeros(equation: Equation) -> bool:
+    """Whether a gradient of zeros gives zeros, whatever its operands hold."""
+    if equation.name not in ("mul", "div"):
+        return equation.name in LINEAR | ADDITIVE
+    factors = [value.constant for value in equation.inputs[equation.name == "div" :]]
+    return any(np.all(np.isfinite(f) & (f != 0)) for f in factors if f is not None)
 
 
 def _is_taken(number: int, count: int, index: Array) -> Array:
@@ -135,7 +149,7 @@ def _is_float(value: Value) -> bool:
 
 def _identity(value: Value) -> Hashable:
     is_number = value.constant is not None and not value.aval.shape
-    return (value.aval, repr(value.constant)) if is_number else value
+    return (value.aval, np.asarray(value.constant).tobytes()) if is_number else value
 
 
 def _size(equation: JaxprEqn) -> int:

@@ -116,6 +116,10 @@ def every_operation(b, i, h):
             operands = (a, jnp.minimum(a, b) if name in ("le", "eq", "ne") else b)
             operands = [0.5 + sigmoid(v) for v in operands] if name in positive else operands
             ys[name] = function(*operands[: arity(function)])
+        # Twelve bits, which each half type rounds in the same way for float32 and float64.
+        coarse = lax.stop_gradient(jnp.rint(2 * b) + 2.0**-10 * jnp.rint(2 * a))
+        for half in "bfloat16", "float16":
+            ys[half] = coarse.astype(half).astype(a.dtype)
         ys["cbrt"] = lax.cbrt(jnp.where(a > 0, a + 1, a - 1))
         return jnp.tanh(a) / 3, ys
 
@@ -153,7 +157,29 @@ def layer_norm(b, i, h):
     return (floats(i, 2 * h), floats(h, 2 * h), floats(1, 2 * h)), floats(b, h), floats(b, i), f
 
 
+def around_a_cell(extra):
+    """A step with `extra(params, h)` in its recurrence, and a readout that sorts."""
+
+    def make(b, i, h):
+        def f(params, h, x):
+            h = jnp.tanh(x @ params[0] + h @ params[1] + extra(params, h))
+            return h, (h, jnp.sort(h))
+
+        return (floats(i, h), floats(h, h)), floats(b, h), floats(b, i), f
+
+    return make
+
+
+AROUND = {
+    "inner_loop": lambda params, h: lax.fori_loop(0, 3, lambda _, h: jnp.sin(h), h),
+    "argmax": lambda params, h: h.argmax(-1)[:, None] / 9,
+    "embedding": lambda params, h: jnp.asarray(params[1])[h.argmax(-1)],
+    "cumsum": lambda params, h: jnp.cumsum(h, -1),
+    "indices": lambda params, h: h[:, np.arange(h.shape[1])[::-1]],
+    "outer_product": lambda params, h: jnp.sin(h[:, :, None] * h[:, None]).mean(1),
+}
 STEPS = {
+    **{name: around_a_cell(extra) for name, extra in AROUND.items()},
     **{kind: partial(flax, kind) for kind in ("GRUCell", "LSTMCell", "OptimizedLSTMCell")},
     **{
         step.__name__: step

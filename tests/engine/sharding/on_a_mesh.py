@@ -371,6 +371,49 @@ def test_accelerate(axes):
         assert_close(gradients(ours.get(axes, fast(unchanged)), sharded), expected)
 
 
+def by_label(w, h, x):
+    return h, h.at[jnp.arange(BATCH), x.argmax(1)].get(out_sharding=P("data"))
+
+
+def with_auto_axes(function):
+    return lambda *arrays: (jax.sharding.auto_axes(function, out_sharding=P("data"))(*arrays), None)
+
+
+ON_EXPLICIT_AXES = {
+    "embedding": lambda w, h, x: (h + w.at[h.argmax(1)].get(out_sharding=P("data")), h),
+    "a loss by label": by_label,
+    "set": lambda w, h, x: (h.at[:, 0].set(1.0, out_sharding=P("data")), h),
+    "a product": with_auto_axes(lambda w, h, x: h @ w),
+    "a branch": with_auto_axes(lambda w, h, x: h + jax.lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x)),
+}
+
+
+@pytest.mark.parametrize("name", ON_EXPLICIT_AXES)
+def test_a_step_that_leaves_its_explicit_axes_for_a_while(name):
+    def loss(scan, w, h, xs):
+        results = scan(lambda h, x: ON_EXPLICIT_AXES[name](w, jnp.tanh(h @ w + x), x), h, xs)
+        return sum(jnp.sin(result).sum() for result in jax.tree.leaves(results))
+
+    arrays = 0.4 * normal(HIDDEN, HIDDEN), normal(BATCH, HIDDEN), normal(STEPS, BATCH, HIDDEN)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+        arrays = jax.device_put(arrays, (P(), P("data"), P(None, "data")))
+        scans = fnrnn.scan, jax.lax.scan
+        assert_close(*(quickly(jax.value_and_grad(partial(loss, s)))(*arrays) for s in scans))
+
+
+def test_each_device_takes_a_branch_of_its_own():
+    def run(scan, w, h, xs):
+        def step(h, x):
+            return jnp.tanh(h @ w + x), jax.lax.cond(x[0, 0] > 0, lambda: w, lambda: w * 2) + 3
+
+        specs = {"in_specs": (P("data"), P(None, "data")), "out_specs": P(None, "data")}
+        return jax.shard_map(lambda h, xs: scan(step, h, xs)[1], **specs)(h, xs)
+
+    arrays = 0.4 * normal(HIDDEN, HIDDEN), normal(BATCH, HIDDEN), normal(STEPS, BATCH, HIDDEN)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
+        assert_close(*(quickly(partial(run, s))(*arrays) for s in (fnrnn.scan, jax.lax.scan)))
+
+
 # In the last two, a device has no real row at some step, and `vmap` cannot take a convolution.
 @pytest.mark.parametrize("seed", [0, 9, 18, 11074, 11275])
 def test_random_steps_with_hazards(seed):

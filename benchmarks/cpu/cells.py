@@ -255,4 +255,6 @@ def running_mean(i: int, h: int) -> Cell:
 COMMON = [flax_gru, flax_lstm, layer_norm_gru, layer_norm_lstm, reset_first_gru, slstm]
 # Nothing in the engine was tuned on these.
 PUBLISHED = [peephole_lstm, multiplicative_lstm, highway, cornn, lem, block_gru, indrnn]
-IN_A_LOOP = [with_feedback, with_attention, running_mean]
+IN_A_LOOP = [with_sorting, with_attention]
+# `auto` runs the last in the kernel at some sizes, and in XLA's loop at others.
+UNUSUAL = [*IN_A_LOOP, with_feedback, running_mean]

@@ -4,23 +4,26 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks.cpu import report
+from benchmarks.cpu import cells, published_steps, report
 from benchmarks.cpu.results import FLAX, LAX, OURS, UNCHANGED, Record, mean, speedups
 
 DOCS = Path(__file__).parents[2] / "docs"
-_IN_A_LOOP = "with_feedback|with_attention|running_mean"
+_UNUSUAL = "|".join(make.__name__ for make in cells.UNUSUAL)
+_PUBLISHED = "|".join(make.__name__ for make in published_steps.STEPS)
 # A label, the peer, a suite, and a pattern for the start of its cases.
 _SUMMARY = [
     ("Three cells at five shapes", "Fastest", "main", ""),
     ("Twelve odd, tiny and large shapes", "Fastest", "spread", ""),
     ("Batches of 512 and 1,024", "Fastest", "batches", ""),
     ("Deep and whole models", "Fastest", "models", ""),
-    ("Thirteen cells through `scan`", f"`{LAX}`", "scan", f"(?!{_IN_A_LOOP})"),
-    ("Three that stay in XLA's loop", f"`{LAX}`", "scan", _IN_A_LOOP),
-    ("Eighteen models under `accelerate`", UNCHANGED, "accelerate", f"(?!{_IN_A_LOOP}).* 100, "),
+    ("Thirteen cells through `scan`", f"`{LAX}`", "scan", f"(?!{_UNUSUAL})"),
+    ("Four unusual ones, two of which stay with XLA", f"`{LAX}`", "scan", _UNUSUAL),
+    ("Twelve whole steps through `scan`", f"`{LAX}`", "whole_steps", f"(?!{_PUBLISHED})"),
+    ("Six more from papers", f"`{LAX}`", "whole_steps", _PUBLISHED),
+    ("Eighteen models under `accelerate`", UNCHANGED, "accelerate", f"(?!{_UNUSUAL}).* 100, "),
     ("The same at 200, 64, 64, 128", UNCHANGED, "accelerate", ".* 200, "),
     ("The same at 64, 32, 128, 256", UNCHANGED, "accelerate", ".* 128, 256"),
-    ("Three whose scans stay with XLA", UNCHANGED, "accelerate", _IN_A_LOOP),
+    ("Two whose scans stay with XLA", UNCHANGED, "accelerate", _UNUSUAL),
     ("`vmap` over weights", FLAX, "ensembles", r"\d+ members"),
     ("Per-example gradients", FLAX, "ensembles", r"\d+ examples"),
     ("A cell in your own loop", FLAX, "steps", "in a loop"),
@@ -39,6 +42,8 @@ _RATIOS = {
     "half weights": "Half weights, one row, H = 1,024: speed over float32",
     "`scan`, six cells, training: mean memory": "`scan`'s mean memory over `lax.scan`'s",
     "`scan`, six cells, training: mean time": "`scan`'s mean compile time over `lax.scan`'s",
+    "All eighteen steps, training: worst memory": "Whole steps: worst memory over `lax.scan`'s",
+    "All eighteen steps, training: worst time": "Whole steps: worst compile time over `lax.scan`'s",
     "`accelerate`, models: mean time": "`accelerate`'s mean time to trace and compile over `f`'s",
     "training: mean time of `xla`": "`xla`'s mean training time over Flax's",
     "inference: mean time of `xla`": "The same in inference",
@@ -74,6 +79,7 @@ def tables(suites: dict[str, Record]) -> dict[str, str]:
         "machine": _machines(suites),
         "summary": report.table(["Use", "Peer", "Training", "Inference"], _summary(suites)),
         "cases": _cases([r for r in suites["main"]["records"] if r.get("case") in _SHOWN]),
+        "steps": _steps(suites["whole_steps"]["records"]),
         "ratios": report.table(["Measure", "Ratio"], ratios),
         "memory": _memory(suites["memory"]["records"]),
         "streams": report.table(["Call", "ms"], ways),
@@ -112,6 +118,15 @@ def _memory(records: list[Record]) -> str:
         cells.append(f"{record['value']:.1f} ({record['peer_value']:.1f})")
     header = ["Step", "T", "Inference", "Training in chunks"]
     return report.table(header, ([*key, *cells] for key, cells in rows.items()))
+
+
+def _steps(records: list[Record]) -> str:
+    rows: dict[str, list[str]] = {}
+    for record in (record for record in records if "case" in record):
+        ours, theirs = (report.ms(record["times"][name]["ms"]) for name in (OURS, LAX))
+        cell = f"{ours} / {theirs}, **{record['speedup']:.2f}×**"
+        rows.setdefault(f"`{record['case']}`", []).append(cell)
+    return report.table(["Step", "Training", "Inference"], ([k, *v] for k, v in rows.items()))
 
 
 def _cases(records: list[Record]) -> str:

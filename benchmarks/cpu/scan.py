@@ -32,7 +32,11 @@ BUILT_IN = f"{OURS}.gru"
 def scan(rounds: int) -> Iterator[Record]:
     """Each target's mean is over four shapes and its cells."""
     groups = {}
-    for name, group in ("six", cells.COMMON), ("other", cells.PUBLISHED), ("loop", cells.IN_A_LOOP):
+    for name, group in (
+        ("six", cells.COMMON),
+        ("other", cells.PUBLISHED),
+        ("unusual", cells.UNUSUAL),
+    ):
         groups[name] = []
         for record in compare(group, SHAPES, rounds):
             groups[name].append(record | {"group": name})
@@ -46,9 +50,7 @@ def scan(rounds: int) -> Iterator[Record]:
         times = [r["times"] for r in groups["six"] if r["task"] == task and BUILT_IN in r["times"]]
         name = f"`scan`, Flax's GRU cell, {task}: mean time over `gru`'s"
         yield at_most(1.3, name, mean(t[OURS]["ms"] / t[BUILT_IN]["ms"] for t in times))
-    yield at_least(
-        0.95, "`scan`, steps that run in a loop: worst speed-up", min(speedups(groups["loop"]))
-    )
+    yield at_least(0.95, "`scan`, unusual steps: worst speed-up", min(speedups(groups["unusual"])))
     trained = [r["times"] for r in groups["six"] if r["task"] == "training"]
     for bound, name, key in (
         (1, "memory", "temporary_bytes"),
@@ -69,7 +71,7 @@ def compare(
             timed(library, f"unroll={unroll}", partial(run, unroll=unroll))
             for library, run in ((OURS, fnrnn.scan), (LAX, lax.scan))
             for unroll in contenders.UNROLLS
-            if library == LAX or unroll == 1 or make in cells.IN_A_LOOP  # The kernel ignores it.
+            if library == LAX or unroll == 1 or make in cells.UNUSUAL  # The kernel ignores it.
         ]
         contenders.check(everyone[0], everyone[-1].run())
         if make is cells.flax_gru:

@@ -75,7 +75,8 @@ class Drawing(hazards.Drawing):
             return lax.collapse(self.param(count, width)[pair], -2)
         if form == 3:
             return jnp.take(self.param(count, width), token, 0, fill_value=0.3)
-        return self.param(count, width)[token]
+        # With no mode, JAX's gradient past the end differs between one row and a batch.
+        return jnp.asarray(self.param(count, width)).at[token].get(mode="clip")
 
     def integers(self):
         small, large = self.choice(7).astype(np.int32), self.token * 16_777_259 + self.now

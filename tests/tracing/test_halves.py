@@ -81,9 +81,9 @@ def test_each_operation_is_rounded_as_compensated_summation_needs(half):
 
 
 def test_a_products_operand_is_rounded():
-    h, w = jnp.full((3, 8), 1 + 2**-7, jnp.bfloat16), jnp.eye(8, dtype=jnp.bfloat16)
+    h, w = jnp.full(8, 1 + 2**-7, jnp.bfloat16), jnp.eye(8, dtype=jnp.bfloat16)
     found = in_kernel(lambda h: jnp.dot(h * h, w, preferred_element_type=np.float32), h)
-    np.testing.assert_array_equal(found, np.full((3, 8), 1 + 2**-6))
+    np.testing.assert_array_equal(found, np.full(8, 1 + 2**-6))
 
 
 def test_mixed_precision_keeps_the_inputs_product_out_of_the_loop():

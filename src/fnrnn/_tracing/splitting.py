@@ -88,8 +88,9 @@ def _best(cutter: Cutter, guesses: list[Batch]) -> Parts | list[Cause]:
     # What any program would read and write, with room for some work on the inputs.
     lean = 2 * sum(value.aval.size for value in (*cutter.xs, *cutter.ys))
     for batch in guesses:
-        # One row cannot be divided among threads, so it is the last resort.
-        if best and (not batch.sizes or (best.translation.traffic <= lean and not best.readout)):
+        if best and not batch.sizes:  # One row cannot be divided among threads.
+            continue
+        if best and best.translation.traffic <= lean and not (best.readout or best.totals):
             break
         found = cutter.cut(batch)
         if not isinstance(found, Parts):

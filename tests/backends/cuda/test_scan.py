@@ -35,6 +35,7 @@ RESETS = {"resets": True, "reset_state": True}
         Scan("no_recurrent_product", hidden=255, mask=True),
         Scan("no_input", batch=1),
         Scan("every_operation", steps=3),
+        Scan("inner_loop", mask=True, **RESETS),
     ],
     ids=str,
 )

@@ -14,17 +14,15 @@ from jax import Array, lax
 
 from fnrnn._backends.loop import padding
 from fnrnn._backends.loop.guards import Flow, Guards
-from fnrnn._base import undocumented
 from fnrnn._base.types import PyTree
 from fnrnn._engine import spans
 from fnrnn._engine.problem import Inputs, Layer, Linear
 from fnrnn._engine.sharding import broadcast_like, shard_like, vary_together
 from fnrnn._engine.spans import Results, ScanProblem, Span
+from fnrnn._ops import scan_rows
 from fnrnn._ops.route import Route
 from fnrnn._tracing import components
-from fnrnn._tracing.custom import to_rows
-from fnrnn._tracing.equations import Value, needed, size_in_bytes
-from fnrnn._tracing.feeds import Feed
+from fnrnn._tracing.equations import needed, size_in_bytes
 from fnrnn._tracing.parts import Parts
 from fnrnn._tracing.products import join
 from fnrnn._tracing.translation import Translation
@@ -42,11 +40,12 @@ def block_size(route: Route, problem: ScanProblem) -> int | None:
     copied = _hoisted_bytes(translation) + row_bytes * sum(
         feed.features.stop - feed.features.start
         for feed in translation.sequences
-        if not _is_read_in_place(translation, feed)
+        if not scan_rows.is_read_in_place(translation, feed)
     )
-    outputs = zip(step.ys, translation.batch_axes[len(step.states) :], program.outputs, strict=True)
-    copied += row_bytes * sum(
-        view.width for y, axes, view in outputs if not _lies_as_rows(translation, y, axes)
+    copied += sum(
+        y.aval.size * components.count(y.aval.dtype) * program.graph.dtype.itemsize
+        for y, axes in zip(step.ys, translation.output_axes, strict=True)
+        if not scan_rows.lies_as_rows(translation, y, axes)
     )
     copied += spans.flag_bytes(problem.masks)
     if not translation.sequences:  # A sequence of zeros tells the number of steps.
@@ -74,11 +73,8 @@ def run(
     step, program, batch_shape = translation.step, translation.program, translation.batch_shape
     dtype, loop = program.graph.dtype, problem.loop
 
-    count = len(step.states)
-    state_axes, output_axes = translation.batch_axes[:count], translation.batch_axes[count:]
-
-    def as_rows(leaves: list[Array] | None) -> PyTree:
-        return leaves and list(map(partial(_as_rows, translation), leaves, state_axes))
+    def as_rows(states: list[Array] | None) -> PyTree:
+        return states and scan_rows.states_as_rows(translation, states)
 
     # Only the batch is sharded, as the first state has it.
     state, axes = as_rows(problem.init), range(len(batch_shape))
@@ -92,7 +88,7 @@ def run(
     arrays = step.invariants(values, consts, guards and guards.replacements())
     fixed = dict(zip(values, arrays, strict=True))
     invariants = [
-        _laid_out(translation, feed, fixed[feed.value]) for feed in translation.invariants
+        scan_rows.laid_out(translation, feed, fixed[feed.value]) for feed in translation.invariants
     ]
     invariants = [broadcast_like(array, batch_shape, model, of_row) for array in invariants]
     weights = shard_like([join(pieces, fixed, dtype) for pieces in translation.weights], model, {})
@@ -104,9 +100,10 @@ def run(
         short = span.loop
         shape = (short.length, *batch_shape)
         sequences = of_inputs(span) or [jnp.zeros((*shape, 1), dtype)]
-        lengths = _over_batch(translation, span.masks.lengths)
+        lengths = scan_rows.over_batch(translation, span.masks.lengths)
         mask, restart = (
-            _over_batch(translation, a, short.length) for a in (span.masks.mask, span.restart)
+            scan_rows.over_batch(translation, a, short.length)
+            for a in (span.masks.mask, span.restart)
         )
         inputs = Inputs(
             xs=tuple(broadcast_like(x, shape, model, of_sequence) for x in sequences),
@@ -121,9 +118,7 @@ def run(
         repeats = -(-loop.length // short.length) if isinstance(loop.length, int) else 1
         layer = Layer(program, (loop.reverse,), time_axis=0, repeats=repeats)
         ys, (final,) = backend.run(layer, vary_together(inputs))
-        return list(final), list(
-            map(partial(_as_typed, steps=(short.length,)), ys, step.ys, output_axes)
-        )
+        return list(final), scan_rows.results_of_step(ys, step.ys, translation.output_axes)
 
     # Inside `shard_map`, a loop's state must vary from the start as it will in the end.
     spanned = problem._replace(init=vary_together((state, consts, problem.xs, problem.masks))[0])
@@ -131,7 +126,7 @@ def run(
         final, ys = spans.checkpointed(run_span, spanned)
     else:
         final, ys = spans.in_blocks(run_span, block_size(route, problem), spanned)
-    return list(map(_as_typed, final, step.after, state_axes)), ys
+    return scan_rows.results_of_step(final, step.after, translation.state_axes), ys
 
 
 def _translation_of(route: Route) -> Translation:
@@ -177,7 +172,8 @@ def _input_work(
         )
         arrays = mapped((span.xs, span.valid))
         return [
-            _laid_out(translation, s, a, short.length) for s, a in zip(feeds, arrays, strict=True)
+            scan_rows.laid_out(translation, s, a, short.length)
+            for s, a in zip(feeds, arrays, strict=True)
         ]
 
     return sequences
@@ -187,66 +183,3 @@ def _hoisted_bytes(translation: Translation) -> int:
     """At most what JAX holds for one step, on the way to the program's sequences."""
     equations = needed(feed.value for feed in translation.sequences)
     return size_in_bytes([value for e in equations if e.varies for value in e.outputs])
-
-
-def _is_read_in_place(translation: Translation, feed: Feed) -> bool:
-    """Whether a sequence of the program is an input as it lies in memory."""
-    width = feed.features.stop - feed.features.start
-    return (
-        feed.value.producer is None
-        and feed.value.aval.size == math.prod(translation.batch_shape) * width
-        and _lies_as_rows(translation, feed.value, feed.batch_axes or ())
-    )
-
-
-def _lies_as_rows(translation: Translation, value: Value, batch_axes: tuple[int, ...]) -> bool:
-    """Whether a program can read or write a value with no copy."""
-    long_axes = tuple(axis for axis, size in enumerate(value.aval.shape) if size != 1)
-    is_leading = batch_axes == long_axes[: len(batch_axes)]
-    return is_leading and value.aval.dtype == translation.program.graph.dtype
-
-
-def _as_rows(translation: Translation, state: Array, batch_axes: tuple[int, ...]) -> Array:
-    """A state as the program has it."""
-    state, dtype = jnp.asarray(state), translation.program.graph.dtype
-    parts = (components.component(state, i, dtype) for i in range(components.count(state.dtype)))
-    return jnp.concatenate(
-        [to_rows(p, batch_axes, translation.batch_shape, dtype) for p in parts], -1
-    )
-
-
-def _laid_out(translation: Translation, feed: Feed, array: Array, *steps: int) -> Array:
-    """A sequence or an invariant. What all rows share has a size of 1 on each batch axis."""
-    dtype, batch_shape = translation.program.graph.dtype, translation.batch_shape
-    array = components.component(array, feed.component, dtype)
-    if feed.batch_axes:
-        axes = (*range(len(steps)), *(axis + len(steps) for axis in feed.batch_axes))
-        return to_rows(array, axes, (*steps, *batch_shape), dtype)[..., feed.features]
-    shape = (*steps, *[1] * len(batch_shape), feed.value.aval.size)
-    return jnp.reshape(array, shape)[..., feed.features]
-
-
-def _over_batch(translation: Translation, mask: Array | None, *steps: int) -> Array | None:
-    """A mask, with all the batch axes of the program's arrays."""
-    if mask is None:
-        return None
-    shape = (*steps, *translation.batch)
-    mask = jnp.broadcast_to(lax.expand_dims(mask, range(mask.ndim, len(shape))), shape)
-    return mask.reshape((*steps, *translation.batch_shape))
-
-
-def _as_typed(
-    array: Array, value: Value, batch_axes: tuple[int, ...], steps: tuple[int, ...] = ()
-) -> Array:
-    """A result, in the shape, dtype and sharding that the step gave it."""
-    aval = value.aval
-    array = components.joined(jnp.split(array, components.count(aval.dtype), -1), aval.dtype)
-    features = [size for axis, size in enumerate(aval.shape) if axis not in batch_axes]
-    array, first = array.reshape((*array.shape[:-1], *features)), len(steps)
-    places = [first + axis for axis in batch_axes]
-    array = jnp.moveaxis(array, range(first, first + len(places)), places)
-    array = undocumented.weakly_typed(array) if aval.weak_type else array
-    if not aval.sharding.mesh.explicit_axes:
-        return array
-    spec = jax.sharding.PartitionSpec(*[None] * len(steps), *aval.sharding.spec)
-    return jax.sharding.reshard(array, jax.sharding.NamedSharding(aval.sharding.mesh, spec))

@@ -40,7 +40,7 @@ def why_xla_is_faster(step: TracedStep, parts: Parts) -> str | None:
     """It completes "the kernel cannot run". `step` is the whole, as it was written."""
     translation = parts.translation
     program, states = translation.program, translation.step.states
-    for state, batch_axes in zip(states, translation.batch_axes, strict=False):
+    for state, batch_axes in zip(states, translation.state_axes, strict=True):
         if any(
             spec for axis, spec in enumerate(state.aval.sharding.spec) if axis not in batch_axes
         ):

@@ -55,9 +55,13 @@ class Evaluator:
             return self._leaves[node.op][node.detail]
         if node.op == "repeat" and node.args[0].width == 1:
             return self._thin(node.args[0])
-        if node.op in _SMALLEST and node.args[0].is_whole and node.args[0].node.op == "neg":
+        if node.op in _SMALLEST and _is_whole(node.args[0], "neg"):
             # LLVM would fuse the negation into the operand, and round that apart from its copies.
             return -_SMALLEST[node.op](node, self._full(*node.args[0].node.args))
+        if node.op == "sum" and node.width > 1 and _is_whole(node.args[0], "mul"):
+            # With a reshape between them, a GPU would write the products out before it sums them.
+            a, b = (_groups(node.width, self._full(factor)) for factor in node.args[0].node.args)
+            return (a * b).sum(-1)
         if node.op == "product":
             return self._products[node.detail](self._full(*node.args))
         if node.op == "custom":
@@ -78,6 +82,10 @@ class Evaluator:
     def _zeros(self) -> Array:
         """One for each row. They are made from a real array, so as to be sharded as those are."""
         return jnp.zeros_like(self._model[..., :1])
+
+
+def _is_whole(view: View, op: str) -> bool:
+    return view.is_whole and view.node.op == op
 
 
 def _groups(width: int, array: Array) -> Array:

@@ -58,9 +58,8 @@ def apply(graph: Graph, equation: Equation, operands: list[Components]) -> Compo
     if name in ("max", "min"):
         return _extreme(graph, name, dtype, *operands)
     if name == "clamp":
-        return _extreme(
-            graph, "min", dtype, _extreme(graph, "max", dtype, *operands[:2]), operands[2]
-        )
+        low, x, high = operands
+        return _extreme(graph, "min", dtype, _extreme(graph, "max", dtype, low, x), high)
     if name == "sign":
         return _of_nearest(graph, *each(graph, lax.sign, first.first), (-1, 1), dtype)
     if name == "abs":
@@ -184,7 +183,8 @@ def _without_signed_zero(*numbers: Array, of: Callable[..., Array]) -> Array:
 def _long_product(*digits: Array, kind: np.dtype) -> list[Array]:
     """Byte by byte, since the product of two digits is too large for a float32."""
     a, b = (_bytes(half, kind) for half in (digits[: len(digits) // 2], digits[len(digits) // 2 :]))
-    columns = [sum(a[i] * b[k - i] for i in range(k + 1)) for k in range(len(a))]
+    terms = ([a[i] * b[k - i] for i in range(k + 1)] for k in range(len(a)))
+    columns = [functools.reduce(operator.add, column) for column in terms]
     found = _carried(columns, 8, kind)
     return [low + 256 * high for low, high in zip(found[::2], [*found[1::2], 0], strict=False)]
 

@@ -121,7 +121,7 @@ def index(
 def _literal(graph: Graph, number: np.ndarray) -> Components:
     if is_integer(number.dtype):
         return integers.known(graph, number)
-    parts = (number.real, number.imag) if is_complex(number.dtype) else (number,)
+    parts = (np.real(number), np.imag(number)) if is_complex(number.dtype) else (number,)
     return Components([dense(graph.constant(float(part), 1), (), None) for part in parts])
 
 

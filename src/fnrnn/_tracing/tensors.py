@@ -147,15 +147,10 @@ def _taken(graph: Graph, flat: np.ndarray) -> View:
         parts.append(graph.part(graph.nodes[number].whole, start, stop - start))
     table = graph.concat(parts)
     check_size(max(table.width, flat.size))
-    size = int(
-        np.gcd.reduce([table.width, *indices[np.diff(indices, prepend=-2) != 1], *_cuts(indices)])
-    )
+    # The largest entries in which the stretches that count upwards begin and end.
+    firsts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
+    size = int(np.gcd.reduce([table.width, len(indices), *firsts, *indices[firsts]]))
     return graph.node("take", flat.size, table, graph.integers(indices[::size] // size))
-
-
-def _cuts(numbers: np.ndarray) -> list[int]:
-    """The end of each stretch that counts upwards."""
-    return [*(np.flatnonzero(np.diff(numbers) != 1) + 1), len(numbers)]
 
 
 def check_size(elements: int) -> None:

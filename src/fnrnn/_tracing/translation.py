@@ -55,7 +55,7 @@ from fnrnn._tracing.tensors import dense, gather, row_shape, row_width
 
 
 class Translation(NamedTuple):
-    """A step as a program. Each state and each output is its components, side by side.
+    """A step as a program. Each component of a state or of an output is one of the program's.
 
     Attributes:
         batch: The axes that the program takes as rows. Those of the masks come first.
@@ -75,6 +75,14 @@ class Translation(NamedTuple):
     def batch_shape(self) -> tuple[int, ...]:
         """The batch axes of the program's arrays."""
         return tuple(size for size in self.batch if size != 1)
+
+    @property
+    def state_axes(self) -> list[tuple[int, ...]]:
+        return self.batch_axes[: len(self.step.states)]
+
+    @property
+    def output_axes(self) -> list[tuple[int, ...]]:
+        return self.batch_axes[len(self.step.states) :]
 
     @property
     def traffic(self) -> int:
@@ -131,7 +139,8 @@ class _Translator:
         self.known: dict[Value, Components] = {}
         self.feeds = Feeds(self.graph, batch.sizes, self.known)
         self.products = Products(self.graph, self.feeds.private_sequence, groups)
-        self.unheld = {v for index, v in enumerate(step.states) if not self._hold(v, index)}
+        self.state_count = 0
+        self.unheld = {state for state in step.states if not self._hold(state)}
 
     def run(self) -> Translation:
         step = self.step
@@ -140,7 +149,7 @@ class _Translator:
         for equation in step.equations:
             self._try(equation)
         results = [*map(self._result, step.after, step.states), *map(self._result, step.ys)]
-        views, count = [view for view, _ in results], len(step.states)
+        views, count = [view for views, _ in results for view in views], self.state_count
         matrices = [product.matrix() for product in self.products.all]
         kept = assemble(self.graph, views[:count], views[count:], matrices)
         return Translation(
@@ -163,7 +172,7 @@ class _Translator:
                     continue
                 except UnsupportedError as error:
                     errors.append(error)
-            lost.update(v for v in equation.outputs if not self._hold(v, len(self.step.states)))
+            lost.update(value for value in equation.outputs if not self._hold(value))
 
         def can_give(value: Value, state: Value | None) -> bool:
             try:
@@ -173,14 +182,15 @@ class _Translator:
 
         return Obstacles(errors, self.unheld, can_give)
 
-    def _hold(self, value: Value, index: int) -> bool:
-        """Read a value from the state with this index, if a state can hold it."""
+    def _hold(self, value: Value) -> bool:
+        """Read a value from the program's next states, if those can hold it."""
         axes, (shape, dtype) = self.batch.axes_of(value), (value.aval.shape, value.aval.dtype)
         if axes is None or not value.aval.size or not components.can_hold(self.graph, dtype):
             return False
-        count = components.count(dtype)
-        leaf = self.graph.leaf("state", index, count * row_width(shape, axes))
-        tensors = [dense(view, shape, axes) for view in self.graph.split(leaf, count)]
+        first, self.state_count = self.state_count, self.state_count + components.count(dtype)
+        width = row_width(shape, axes)
+        leaves = (self.graph.leaf("state", i, width) for i in range(first, self.state_count))
+        tensors = [dense(leaf, shape, axes) for leaf in leaves]
         is_integer = components.is_integer(dtype)
         self.known[value] = (
             integers.stored(self.graph, tensors, dtype) if is_integer else Components(tensors)
@@ -281,8 +291,10 @@ class _Translator:
             raise UnsupportedError(f"{equation.name} across the rows of the batch")
         return tuple(found)
 
-    def _result(self, value: Value, state: Value | None = None) -> tuple[View, tuple[int, ...]]:
-        """An output with its batch axes, or what a `state` becomes."""
+    def _result(
+        self, value: Value, state: Value | None = None
+    ) -> tuple[list[View], tuple[int, ...]]:
+        """The components and the batch axes of an output, or of what a `state` becomes."""
         graph, dtype = self.graph, value.aval.dtype
         axes = self.batch.axes_of(state or value)
         if state is None and value in self.known:
@@ -291,8 +303,7 @@ class _Translator:
             raise UnsupportedError(f"a result of {dtype} with shape {value.aval.shape}")
         tensors = self.feeds.read(value, axes, looks_into=False).tensors[-components.count(dtype) :]
         shape = row_shape(value.aval.shape, axes)
-        views = (gather(graph, np.broadcast_to(t.along(axes).places, shape)) for t in tensors)
-        return graph.concat(views), axes
+        return [gather(graph, np.broadcast_to(t.along(axes).places, shape)) for t in tensors], axes
 
 
 def _mesh_of(value: Value) -> AbstractMesh | None:

@@ -296,3 +296,10 @@ def test_checkpoint_every_saves_memory_and_changes_no_result(f, implementation):
     fast = fnrnn.accelerate(both, checkpoint_every=10, implementation=implementation)
     assert saved(fast) < 1.25 * xs.size < saved(both)
     assert_same(*(quickly(with_gradients(each))(PARAMS, H0, xs) for each in (fast, both)))
+
+
+def test_a_vmap_over_weights_inside_it_runs_in_the_kernel():
+    def ensemble(weights, h, xs):
+        return jax.vmap(lambda u: rnn({"u": u, "b": ARGUMENTS[0]["b"]}, h, xs))(weights)
+
+    check(ensemble, np.stack([ARGUMENTS[0]["u"], -ARGUMENTS[0]["u"]]), *ARGUMENTS[1:], kernels=1)

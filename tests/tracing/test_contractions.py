@@ -1,12 +1,16 @@
 """Steps with a matrix for each row, and the instructions that read a spread without making it."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import fnrnn
 from fnrnn._backends.native import passes, setup
 from fnrnn._engine.problem import Layer
+from tests.tolerance import assert_close
 from tests.tracing.comparing import B, T, check, normal, route
 
 # Each gives a matrix or a vector, from a matrix and a vector as long as each of its axes.
@@ -32,7 +36,10 @@ FORMS = {
 
 def problem(form, rows, columns):
     def step(_, states, x):
-        return tuple(0.9 * state + x for state in states), FORMS[form](*states) / 4
+        # Each reads its own mean, so that no other axis can be taken for the batch.
+        means = (state.mean(range(1, state.ndim), keepdims=True) for state in states)
+        after = tuple(0.9 * state + x * mean for state, mean in zip(states, means, strict=True))
+        return after, FORMS[form](*states) / 4
 
     init = normal(0, B, rows, columns), normal(1, B, rows), normal(2, B, columns)
     return step, (), init, normal(3, T) / 9
@@ -112,3 +119,22 @@ def test_a_shared_matrix_that_changes_is_not_copied_for_each_row():
         lambda _, h, a: (h @ a, None), (), normal(0, B, 5), normal(1, T, 5, 5), mask=np.ones((T, B))
     )
     assert "a shared matrix that changes" in found.refusal
+
+
+@pytest.mark.parametrize("implementation", ["native", "xla"])
+def test_under_vmap_a_rows_memory_does_not_make_an_ensemble(implementation):
+    def loss(scan, w, memories, xs):
+        def row(memory, xs):
+            def step(h, x):
+                context = jax.nn.softmax(memory @ h + memory @ x) @ memory
+                return jnp.tanh(x + context + h @ w), context
+
+            return scan(step, xs[0], xs)
+
+        return sum(jnp.sin(result).sum() for result in jax.vmap(row)(memories, xs))
+
+    arguments = normal(0, 40, 40) / 6, normal(1, B, 9, 40) / 3, normal(2, B, T, 40)
+    scans = partial(fnrnn.scan, implementation=implementation), jax.lax.scan
+    ours, theirs = (jax.jit(jax.value_and_grad(partial(loss, s), (0, 1, 2))) for s in scans)
+    assert f"f32[{B},40,40]" not in str(ours.trace(*arguments).jaxpr)
+    assert_close(ours(*arguments), theirs(*arguments))

@@ -21,7 +21,7 @@ from fnrnn._cells.cell import Arrays
 from fnrnn._engine.kernel import Kernel
 from fnrnn._engine.primitive import LeadingAxes, Member, Operation, Pruned, Result, Role, varying
 from fnrnn._engine.problem import Inputs, Layer, Outputs, Saved
-from fnrnn._tracing.assembly import with_outputs
+from fnrnn._tracing.assembly import with_outputs, with_row_matrices
 
 Kernels = tuple[Kernel, ...]
 # Some leaves of an `Inputs`, or their tangents or gradients, by their flat index.
@@ -87,7 +87,45 @@ def _forward(
         unrolled=unrolled if is_one_step and layer.built_in and not save else None,
         reads=partial(dependence.of_forward_pass, layer, roles, count if saved else 0),
         prune=partial(_pruned, kernels, required, layer, roles),
+        for_mapping=None if save else partial(_with_own_matrices, kernels, required, layer, roles),
     )
+
+
+def _with_own_matrices(
+    kernels: Kernels,
+    required: bool,
+    layer: Layer,
+    roles: Inputs,
+    axes: LeadingAxes,
+    mapped: set[int],
+) -> Callable[[Inputs], tuple[Outputs, Saved]] | None:
+    """A step for one row, of whose matrices `vmap` maps a few, such as attention's memory.
+
+    As an ensemble, each row would have a copy of all the others, and of their gradients.
+    """
+    matrices, structure = layer.program.matrices, jax.tree.structure(roles)
+    if layer.built_in or axes.rank > 1 or any(kernel.target.name != "native" for kernel in kernels):
+        return None
+    (numbers,) = structure.unflatten(range(structure.num_leaves)).weights
+    moved = tuple(index for index, linear in enumerate(numbers) if linear.weight in mapped)
+    own = [matrices[index] for index in moved]
+    is_small = 0 < 2 * sum(matrix.cost for matrix in own) < sum(matrix.cost for matrix in matrices)
+    if not is_small or any(matrix.heads > 1 or matrix.entries for matrix in own):
+        return None
+
+    def equal(inputs: Inputs) -> tuple[Outputs, Saved]:
+        (linears,) = inputs.weights
+        weights = [
+            linears[i].weight.T if matrices[i].is_transposed else linears[i].weight for i in moved
+        ]
+        inputs = inputs._replace(
+            invariants=(*inputs.invariants, *(weight.ravel() for weight in weights)),
+            weights=(tuple(linear for index, linear in enumerate(linears) if index not in moved),),
+        )
+        step = with_row_matrices(layer.program, moved)
+        return run(kernels, required, replace(layer, step=step), inputs), (None,)
+
+    return equal
 
 
 def _pruned(

@@ -136,6 +136,8 @@ class Operation:
         unrolled: The same function with no loop, if it has one, for a program to take in.
         reads: Tells what depends on what. Without it, everything depends on all operands.
         prune: From a flag for each result that is used, gives an operation with fewer, or None.
+        for_mapping: From the axes and the flat indices of the operands that `vmap` maps, it may
+            give an equal function of the operands, for `vmap` to map in its place.
     """
 
     name: str
@@ -152,6 +154,7 @@ class Operation:
     unrolled: MemberFunction | None = None
     reads: Callable[[], Reads] | None = None
     prune: Callable[[PyTree], Pruned | None] | None = None
+    for_mapping: Callable[[LeadingAxes, set[int]], Callable[[PyTree], PyTree] | None] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -291,6 +294,11 @@ def _batch(
         # Such a rule must meet the sum of the gradients over the new axis, and not each of them.
         results = jax.vmap(partial(_over_members, op, axes, op.plain), tuple(dims))(*arrays)
         places: list[int | None] = [0] * len(results)
+    elif op.for_mapping and (equal := op.for_mapping(axes, mapped)):
+        results = jax.vmap(lambda *flat: jax.tree.leaves(equal(op.operands(flat))), tuple(dims))(
+            *arrays
+        )
+        places = [0] * len(results)
     else:
         results, places = _with_new_axis(size, arrays, dims, op, axes)
     for index, (result, place) in enumerate(zip(results, places, strict=True)):

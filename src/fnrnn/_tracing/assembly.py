@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from fnrnn._program.graph import Graph, View, order
+from fnrnn._program.graph import Graph, Node, Stride, View, order
 from fnrnn._program.narrowing import narrowed
 from fnrnn._program.program import Matrix, Program
 from fnrnn._tracing.derivative import gradients
@@ -66,6 +66,37 @@ def with_outputs(program: Program, used: tuple[bool, ...]) -> Assembled:
     after, outputs = program.differentiable
     outputs = [view for view, is_used in zip(outputs, used, strict=True) if is_used]
     return assemble(program.graph, after, outputs, program.matrices, program.sequences[0])
+
+
+@lru_cache(maxsize=256)
+def with_row_matrices(program: Program, moved: tuple[int, ...]) -> Program:
+    """An assembled program in which each row has its own copy of some matrices.
+
+    Each of those becomes a last invariant, which holds it as it lay: transposed, if it was.
+    """
+    graph, made = program.graph, dict[Node, View]()
+
+    def find(view: View) -> View:
+        return graph.part(made[view.node], view.start, view.width)
+
+    def by_row(index: int, x: View) -> View:
+        matrix, number = program.matrices[index], len(program.invariants) + moved.index(index)
+        weight = graph.leaf("invariant", number, size := matrix.outputs * matrix.inputs)
+        if matrix.is_transposed:
+            terms = graph.apply("mul", graph.node("repeat", size, x), weight)
+            return graph.node("sum_across", matrix.outputs, terms, detail=Stride(matrix.outputs))
+        terms = graph.apply("mul", graph.node("tile", size, x, detail=Stride(x.width)), weight)
+        return graph.node("sum", matrix.outputs, terms)
+
+    after, outputs = program.differentiable
+    for node in order((*after, *outputs)):
+        args = list(map(find, node.args))
+        if node.op == "product" and node.detail in moved:
+            made[node] = by_row(node.detail, *args)
+        else:
+            made[node] = graph.node(node.op, node.width, *args, detail=node.detail)
+    after, outputs = list(map(find, after)), list(map(find, outputs))
+    return assemble(graph, after, outputs, program.matrices, program.sequences[0]).program
 
 
 def _backward(

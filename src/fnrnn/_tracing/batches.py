@@ -67,7 +67,10 @@ class Families:
         likely = [a for a in apart if a + 1 < anchor.aval.ndim or family[a] in of_products]
         # If the recurrence mixes rows, this guess shows where.
         hoped = [] if likely or masks else [a for a in axes if family[a] in of_products][:1]
-        choices = [hoped or likely, *(likely[:n] for n in reversed(range(len(likely)))), [], apart]
+        # Each member of an ensemble has weights of its own, so those are heads and not rows.
+        sharing = [axis for axis in likely if family[axis] in of_products] or likely
+        shorter = (likely[:count] for count in reversed(range(len(likely))))
+        choices = [hoped or likely, sharing, *shorter, [], apart]
         return [self._batch(anchor, masks, axes) for axes in dict.fromkeys(map(tuple, choices))]
 
     def _batch(self, anchor: Value, masks: Shape, axes: Sequence[int]) -> Batch:

@@ -144,7 +144,9 @@ class Products:
         graph: Graph,
         private_sequence: Callable[[View], View],
         groups: Mapping[Hashable, Hashable],
+        has_batch: bool,
     ) -> None:
+        self._has_batch = has_batch
         self.all: list[MergedProduct] = []
         self._graph, self._private_sequence, self._groups = graph, private_sequence, groups
         self._by_operand: dict[Hashable, MergedProduct] = {}
@@ -213,9 +215,12 @@ class Products:
     def _multiply(self, operand: View, piece: Piece, heads: int, precision: PrecisionLike) -> View:
         # Each head's outputs must stay together, so those products are not merged.
         group = len(self.all) if heads > 1 else self._groups.get(piece.use)
-        key = (operand, precision, group)
+        is_of_input = operand.node.op == "sequence"
+        # With no batch, `vmap` may yet give each row its own memory to attend to. What is no whole
+        # number of gates may be that, and would make the weights that it joined each row's own too.
+        may_be_memory = not self._has_batch and piece.rows % operand.width
+        key = (operand, precision, group, piece.rows if may_be_memory and not is_of_input else None)
         if key not in self._by_operand:
-            is_of_input = operand.node.op == "sequence"
             operand = self._private_sequence(operand) if is_of_input else operand
             node = self._graph.node("product", 0, operand, detail=len(self.all)).node
             self.all.append(MergedProduct(node, heads, precision, is_of_input, []))

@@ -138,7 +138,7 @@ class _Translator:
         self.mesh = next(filter(None, map(_mesh_of, (*step.states, *step.xs, *step.consts))), None)
         self.known: dict[Value, Components] = {}
         self.feeds = Feeds(self.graph, batch.sizes, self.known)
-        self.products = Products(self.graph, self.feeds.private_sequence, groups)
+        self.products = Products(self.graph, self.feeds.private_sequence, groups, bool(batch.sizes))
         self.state_count = 0
         self.unheld = {state for state in step.states if not self._hold(state)}
 

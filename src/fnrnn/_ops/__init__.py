@@ -3,9 +3,9 @@
 The arguments of `gru`, `scan` and their relatives go in as the user gave them, and the outputs and
 the final state come out. `layers`, `cells` and `scan` are the functions, and `arguments` checks a
 call. `route` decides what runs it. `stack` runs the layers of a built-in cell one after the other.
-`scanning` runs a user's step, with `scan_program` for one that became a program. `accelerate`
-traces a whole function, and `replacing` hands each `lax.scan` in it to `scan`. `labels` marks each
-call of a layer or a scan in its jaxpr.
+`scanning` runs a user's step, with `scan_parts` for one that was taken apart and `scan_program` for
+its recurrence. `accelerate` traces a whole function, and `replacing` hands each `lax.scan` in it to
+`scan`. `labels` marks each call of a layer or a scan in its jaxpr.
 """
 
 from fnrnn._ops.accelerate import accelerate

@@ -45,9 +45,10 @@ def scan(
 ) -> tuple[State, PyTree]:
     """`lax.scan`, at the speed of fnrnn's kernel, with the masks of its layers.
 
-    A step of products with fixed matrices, elementwise functions and sums over features runs in
-    the kernel. Any other runs in a loop, with its input products and its weights' gradients taken
-    out where that pays. Either way, values and derivatives are those of `lax.scan`.
+    The step's recurrence runs in the kernel, with any attention, sampling and inner loops. JAX
+    computes its keys and counters before that, and its losses after. A recurrence that the kernel
+    cannot take runs in a loop, with its input products and its weights' gradients taken out where
+    that pays. Either way, values and derivatives are those of `lax.scan`.
 
     With `lengths`, `mask` or `resets`, every leaf of the state and of `y` must start with their
     batch axes. Whether a leaf of `xs` has them follows from how the step uses it, not its shape.

@@ -16,9 +16,10 @@ from fnrnn._program.elementwise import OPERATIONS
 from fnrnn._program.graph import Node, order
 from fnrnn._program.program import Program
 from fnrnn._tracing import indexing, reductions, structure
-from fnrnn._tracing.equations import size_in_bytes
+from fnrnn._tracing.equations import Varies, size_in_bytes
 from fnrnn._tracing.parts import Parts
 from fnrnn._tracing.step import TracedStep
+from fnrnn._tracing.translation import Translation
 
 _LANES = 8
 _SMALL_COUNTERS = 256  # In bytes: a few keys.
@@ -34,6 +35,10 @@ _INSTRUCTION, _XLA_PRODUCT, _XLA_REDUCTION = 3, 3000, 300
 _XLA_OPERATION = 2
 # The estimates are rough, and XLA's loop is what the user had.
 _MARGIN = 1.15
+# Of a plain cell, the kernel joins many operations into one instruction, and so beats its estimate.
+_FOR_CELLS = 0.6
+# With fewer rows, a product takes as long as its weights take to arrive.
+_LEAST_ROWS = 4
 
 
 def why_xla_is_faster(step: TracedStep, parts: Parts) -> str | None:
@@ -55,17 +60,29 @@ def why_xla_is_faster(step: TracedStep, parts: Parts) -> str | None:
     if not widths and written < _XLA_OPERATION * _LEAST_WORK:
         return "a step with no product and so little work that XLA's own loop is as fast"
     beside = (e.original for part in parts.others for e in part.step.equations if e.varies)
-    ours = math.prod(translation.batch) * _in_kernel(program) + _in_xla(beside) / _XLA_OPERATION
-    if _MARGIN * ours > written:
+    ours = _in_kernel(translation) + _in_xla(beside) / _XLA_OPERATION
+    if ours * (_FOR_CELLS if _is_plain_cell(step, program) else _MARGIN) > written:
         return "a step that would be more work for it than for XLA's own loop"
     return None
 
 
-def _in_kernel(program: Program) -> float:
-    """One row's step."""
+def _is_plain_cell(step: TracedStep, program: Program) -> bool:
+    """Whether it has products, and no work that the step as written would skip or do in place."""
+    ops = {node.op for node in order((*program.after, *program.outputs))}
+    names = {equation.name for equation in step.equations if equation.varies is Varies.WITH_STATE}
+    is_skipping = not names.isdisjoint(("cond", "scan", *indexing.WRITES))
+    return "product" in ops and ops.isdisjoint(("tile", "take")) and not is_skipping
+
+
+def _in_kernel(translation: Translation) -> float:
+    program, rows = translation.program, math.prod(translation.batch)
     nodes = order(spreads.fused(program.graph, (*program.after, *program.outputs)))
-    products = sum(matrix.cost / _KERNEL_RATE + matrix.heads for matrix in program.matrices)
-    return products + sum(_of_node(node) for node in nodes if node.args and node.op != "product")
+    work = rows * sum(_of_node(node) for node in nodes if node.args and node.op != "product")
+    for matrix, pieces in zip(program.matrices, translation.weights, strict=True):
+        # XLA reads a weight once for all of a row's vectors, and the kernel once for each.
+        passes = max(rows, _LEAST_ROWS) if pieces[0].copies > 1 else rows
+        work += passes * (matrix.cost / _KERNEL_RATE + matrix.heads)
+    return work
 
 
 def _of_node(node: Node) -> float:

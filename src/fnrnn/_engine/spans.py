@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -106,7 +107,7 @@ def block_size(bytes_per_step: int, loop: Loop) -> int | None:
 
 
 def in_blocks(run: RunSpan, size: int | None, problem: ScanProblem) -> Results:
-    """Run blocks of `size` steps for inference, and write their outputs in place.
+    """Run blocks of up to `size` steps for inference, and write their outputs in place.
 
     Nothing as long as the sequence is made. A gradient of this would be slow, though: each block
     would add to a whole sequence.
@@ -128,6 +129,13 @@ def in_blocks(run: RunSpan, size: int | None, problem: ScanProblem) -> Results:
         )
         return (state, ys), None
 
+    # If all blocks can be equal, XLA compiles one and not two.
+    if even := next((n for n in range(size, size // 2, -1) if loop.length % n == 0), None):
+        starts = jnp.arange(0, loop.length, even, dtype=jnp.int32)
+        (state, _), ys = lax.scan(
+            partial(run_block, count=even), state, starts, reverse=loop.reverse
+        )
+        return state, jax.tree.map(lambda y: lax.collapse(y, 0, 2), ys)
     whole = (loop.length - 1) // size
     first = loop.length - whole * size  # The first block is the short one.
     state, ys = run_block(state, whole * size if loop.reverse else 0, first)

@@ -84,6 +84,7 @@ class Drawing(hazards.Drawing):
         a, b = (self.pick([small, large, small - 3, -large]).astype(dtype) for _ in range(2))
         functions = [jnp.add, jnp.subtract, jnp.multiply, jnp.maximum, jnp.minimum]
         functions += [lambda a, b: jnp.where(a < b, a, b + 1), lambda a, b: abs(a) * (a != b)]
+        functions += [lambda a, b: a // 5 + jnp.stack([a, b], -1).at[..., 0].add(b).sum(-1, dtype)]
         result = self.pick(functions)(a, b) % 13
         flags = self.value() > 0.1
         others = [

@@ -30,7 +30,19 @@ def pairs(dtype):
 def arithmetic(a, b):
     results = [a + b, a - b, a * b, lax.neg(a), abs(a), lax.sign(a), lax.max(a, b), lax.min(a, b)]
     results += [a < b, a <= b, a == b, a != b, a > 5, jnp.where(a > b, a, b + 1), a.astype(bool)]
-    return [*results, a % 7, lax.rem(a, jnp.asarray(113, a.dtype)), jnp.clip(a, 2, 99) // 3]
+    sums = [jnp.stack([a, b, a], -1).cumsum(-1, a.dtype), a.at[np.array([0, 3, 3])].add(b[-3:])]
+    results += [
+        lax.div(a, jnp.clip(b, 1, min(32767, np.iinfo(b.dtype).max))),
+        lax.div(a, jnp.ones_like(a)),
+    ]
+    return [
+        *results,
+        a % 7,
+        lax.rem(a, jnp.asarray(113, a.dtype)),
+        jnp.clip(a, 2, 99) // 3,
+        a // 7,
+        *sums,
+    ]
 
 
 @pytest.mark.parametrize("implementation", ["native", "xla"])
@@ -96,7 +108,7 @@ def test_spikes_are_counted_in_the_kernel():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda n: n // 3, lambda n: n >> 1, lambda n: n.sum(-1)[:, None] + n]
+    "function", [lambda n: 3 // n, lambda n: n >> 1, lambda n: n.max(-1)[:, None] + n]
 )
 def test_what_might_not_be_exact_is_declined(function):
     def step(w, carry, x):

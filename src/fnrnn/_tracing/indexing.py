@@ -64,6 +64,7 @@ class Access:
         moved: That of one row of the result, or of the update.
 
     Attributes:
+        count: That of the windows.
         entry: The size of an entry: the last axes, which every window has whole.
         index: Each entry's index. Those last axes have a size of 1.
         is_inside: Whether a window lies within the operand. None if all do, or are moved there.
@@ -80,7 +81,7 @@ class Access:
         self.graph, self.equation, self._moved = graph, equation, moved
         windows = _windows(equation, operands, shape)
         self._places, rank = windows.places, len(windows.grid)
-        self.shape = (*windows.grid, *windows.sizes)
+        self.shape, self.count = (*windows.grid, *windows.sizes), math.prod(windows.grid)
         whole = len(shape)
         while whole and windows.sizes[whole - 1] == shape[whole - 1]:
             whole -= 1

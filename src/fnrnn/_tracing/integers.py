@@ -8,6 +8,7 @@ built, and the program keeps only what its results read.
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 
@@ -17,7 +18,7 @@ from jax import Array, lax
 
 from fnrnn._program.elementwise import ROUNDINGS
 from fnrnn._program.graph import Graph, View
-from fnrnn._tracing import components, halves, reductions
+from fnrnn._tracing import components, reductions
 from fnrnn._tracing.components import DIGIT_BITS, Bounds, Components, is_integer, range_of, union
 from fnrnn._tracing.equations import Equation, UnsupportedError
 from fnrnn._tracing.rowwise import each
@@ -157,6 +158,10 @@ def _bytes(digits: Sequence[Array], dtype: np.dtype) -> list[Array]:
     return list(digits) if dtype.itemsize == 1 else [byte for pair in pairs for byte in pair]
 
 
+def _of_bytes(found: Sequence[Array]) -> list[Array]:
+    return [low + 256 * high for low, high in zip(found[::2], [*found[1::2], 0], strict=False)]
+
+
 def _arithmetic(graph: Graph, name: str, operands: list[Components], dtype: np.dtype) -> Components:
     function = _ARITHMETIC[name]
     corners = [function(*ends) for ends in itertools.product(*(o.bounds for o in operands))]
@@ -185,8 +190,7 @@ def _long_product(*digits: Array, kind: np.dtype) -> list[Array]:
     a, b = (_bytes(half, kind) for half in (digits[: len(digits) // 2], digits[len(digits) // 2 :]))
     terms = ([a[i] * b[k - i] for i in range(k + 1)] for k in range(len(a)))
     columns = [functools.reduce(operator.add, column) for column in terms]
-    found = _carried(columns, 8, kind)
-    return [low + 256 * high for low, high in zip(found[::2], [*found[1::2], 0], strict=False)]
+    return _of_bytes(_carried(columns, 8, kind))
 
 
 def _compare(graph: Graph, name: str, a: Components, b: Components) -> Components:
@@ -220,37 +224,47 @@ def _extreme(graph: Graph, name: str, dtype: np.dtype, a: Components, b: Compone
 def _divide(graph: Graph, name: str, dtype: np.dtype, a: Components, b: Components) -> Components:
     """Towards zero, by a positive number."""
     (low, high), (least, greatest) = a.bounds, b.bounds
-    if least < 1 or greatest >= _EXACT >> 8 or not (name == "rem" or _is_small(a.bounds)):
-        raise UnsupportedError(f"{name} of integers that may be large, or by one that may be 0")
+    if least < 1 or greatest >= _EXACT >> 8:
+        raise UnsupportedError(f"{name} by an integer that may not be from 1 to 32,767")
+    remainder, *quotient = each(graph, _long_division, b.first, *a.tensors, kind=dtype)
     if name == "div":
-        (quotient,) = each(graph, _quotient, a.first, b.first)
-        return _of_nearest(graph, quotient, (min(low, 0), max(high, 0)), dtype)
-    (remainder,) = each(graph, _remainder, b.first, *a.tensors, kind=dtype)
+        return _of_digits(graph, quotient, dtype)._replace(bounds=(min(low, 0), max(high, 0)))
     return _of_nearest(graph, remainder, (1 - greatest if low < 0 else 0, greatest - 1), dtype)
 
 
-def _quotient(a: Array, b: Array) -> Array:
-    return jnp.rint((a - jnp.fmod(a, b)) / b)
-
-
-def _remainder(divisor: Array, nearest: Array, *digits: Array, kind: np.dtype) -> Array:
-    rest = jnp.zeros_like(nearest)
+def _long_division(divisor: Array, nearest: Array, *digits: Array, kind: np.dtype) -> list[Array]:
+    """The remainder, and then the quotient's digits."""
+    rest, quotient = jnp.zeros_like(nearest), []
     for byte in reversed(_bytes(digits, kind)):
         rest = 256 * rest + byte
-        rest = rest - divisor * jnp.floor((rest + 0.5) / divisor)
-    return jnp.where((nearest < 0) & (rest > 0), rest - divisor, rest)
+        times = jnp.rint(rest / divisor)  # A rounded quotient is never too small, even if inexact.
+        times = jnp.where(times * divisor > rest, times - 1, times)
+        rest, quotient = rest - times * divisor, [times, *quotient]
+    is_past_zero = (nearest < 0) & (rest > 0)
+    quotient[0] = jnp.where(is_past_zero, quotient[0] + 1, quotient[0])
+    return [jnp.where(is_past_zero, rest - divisor, rest), *_of_bytes(quotient)]
+
+
+def summed(graph: Graph, equation: Equation, digits: Sequence[Tensor], terms: int) -> Components:
+    """An equation's result, of whose `digits` each is a sum of up to so many `terms` of digits."""
+    dtype = equation.outputs[0].aval.dtype
+    if terms << DIGIT_BITS > _EXACT:
+        raise UnsupportedError(f"{equation.name} of {terms} integers that may be large")
+    return _of_digits(graph, digits, dtype)
 
 
 def _reduce(graph: Graph, equation: Equation, operand: Components) -> Components:
     (value,), name, bounds = equation.inputs, equation.name, operand.bounds
-    size = int(np.prod([value.aval.shape[axis] for axis in reductions.axes_of(equation)]))
+    size = math.prod(value.aval.shape[axis] for axis in reductions.axes_of(equation))
+    if name in ("reduce_or", "reduce_and") or components.is_complex(value.aval.dtype):
+        raise UnsupportedError(f"{name} in {value.aval.dtype}")
     if name in ("reduce_sum", "cumsum"):
         bounds = union([bounds, (size * bounds[0], size * bounds[1])])
-    is_real = halves.is_real(graph, value.aval.dtype)
-    if not is_real and not (is_integer(value.aval.dtype) and _is_small(bounds)):
-        raise UnsupportedError(f"{name} of {value.aval.dtype} that may be large")
-    if name in ("reduce_or", "reduce_and"):
-        raise UnsupportedError(f"{name} in {value.aval.dtype}")
+        if not _is_small(bounds):
+            digits = [reductions.apply(graph, equation, digit) for digit in operand.tensors[1:]]
+            return summed(graph, equation, digits, size)
+    if not _is_small(bounds):
+        raise UnsupportedError(f"{name} of integers that may be large")
     bounds = (0, size - 1) if name in ("argmax", "argmin") else bounds
     result = reductions.apply(graph, equation, operand.first)
     return _of_nearest(graph, result, bounds, equation.outputs[0].aval.dtype)

@@ -1,6 +1,5 @@
 """Which rule translates an equation, by its primitive and by the kinds of its numbers."""
 
-import jax.numpy as jnp
 import numpy as np
 
 from fnrnn._program.graph import Graph
@@ -90,16 +89,7 @@ def index(
     operand, dtype = operands[0], equation.outputs[0].aval.dtype
     shape = row_shape(equation.outputs[0].aval.shape, batch_axes)
     if equation.name in indexing.WRITES:
-        update = operands[1 if equation.name == "dynamic_update_slice" else 2]
-        if equation.name in indexing.ADDING and not jnp.issubdtype(dtype, jnp.inexact):
-            raise UnsupportedError(f"{equation.name} in {dtype}")
-        access = indexing.Access(graph, equation, operands, shape, update.first.places.shape)
-        pairs = zip(operand.tensors, update.tensors, strict=True)
-        results = [Tensor(access.write(old.places, new.places), batch_axes) for old, new in pairs]
-        if equation.name in indexing.ADDING:
-            results = [halves.rounded(graph, equation, tensor) for tensor in results]
-        bounds = components.union([operand.bounds, update.bounds])
-        return Components(results, bounds)
+        return _write(graph, equation, operands, batch_axes)
     access = indexing.Access(graph, equation, operands, operand.first.places.shape, shape)
     if products and numbers_at(graph, access.index.places) is None:
         entries = (
@@ -116,6 +106,24 @@ def index(
         for number, tensor in enumerate(windows)
     ]
     return Components(results, components.union([operand.bounds, (filler or operand).bounds]))
+
+
+def _write(
+    graph: Graph, equation: Equation, operands: list[Components], batch_axes: tuple[int, ...]
+) -> Components:
+    aval, operand = equation.outputs[0].aval, operands[0]
+    update = operands[1 if equation.name == "dynamic_update_slice" else 2]
+    if equation.name in indexing.ADDING and aval.dtype == np.bool_:
+        raise UnsupportedError(f"{equation.name} in bool")
+    shape = row_shape(aval.shape, batch_axes)
+    access = indexing.Access(graph, equation, operands, shape, update.first.places.shape)
+    pairs = zip(operand.tensors, update.tensors, strict=True)
+    results = [Tensor(access.write(old.places, new.places), batch_axes) for old, new in pairs]
+    if equation.name not in indexing.ADDING:
+        return Components(results, components.union([operand.bounds, update.bounds]))
+    if is_integer(aval.dtype):
+        return integers.summed(graph, equation, results[1:], terms=1 + access.count)
+    return Components([halves.rounded(graph, equation, tensor) for tensor in results])
 
 
 def _literal(graph: Graph, number: np.ndarray) -> Components:

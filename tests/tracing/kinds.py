@@ -219,6 +219,9 @@ class Drawing(hazards.Drawing):
             self.readouts += [jnp.cumprod(jnp.tanh(self.product()), -1), x]
         if form == 2:
             self.total = self.total + lax.top_k(self.product(), 1)[0][..., 0]
+        if form == 3 and self.shared:  # Beside the total, so that it is read in that one's loop.
+            terms = self.total[..., None] + jnp.sin(self.pick(self.shared))
+            self.total = jnp.sin(jnp.sort(terms)[..., 0])
         if form == 3 and self.case.mixes_rows and self.batch:
             self.total = self.total + x.mean()
         return x + jnp.sin(self.counter.astype(self.dtype))[..., None]

@@ -234,3 +234,17 @@ def test_weak_types_do_not_depend_on_blocks_or_branches(monkeypatch):
     monkeypatch.setattr(spans, "BLOCK_BYTES", 300)
     ours, theirs = (scan(step, (H0, 0), XS) for scan in (fnrnn.scan, lax.scan))
     assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)
+
+
+@pytest.mark.parametrize("rows", [B, 1])
+def test_masks_leave_alone_what_a_total_reads_of_a_shared_input(rows):
+    """Its first axis has the batch's size by chance."""
+
+    def step(w, carry, now):
+        (h, total), (x, shared) = carry, now
+        total = jnp.sort(total + h[:, :B] + jnp.sin(shared))
+        return (cell(w, h, x), total), total
+
+    init, xs = (H0[:rows], H0[:rows, :B]), (XS[:, :rows], normal(3, T, B))
+    assert sizes(step, init, xs, mask=MASK[:, :rows])[:3] == (0, 1, 1)
+    check(step, W, init, xs, mask=MASK[:, :rows])

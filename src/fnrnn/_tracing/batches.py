@@ -36,9 +36,11 @@ class Batch(NamedTuple):
     def sizes(self) -> Shape:
         return tuple(size for size in self.shape if size != 1)
 
-    def fits_masks(self, axes: tuple[int, ...]) -> bool:
+    def fits_masks(self, value: Value, axes: tuple[int, ...]) -> bool:
+        """Whether a value with these batch axes starts with those of the masks."""
         leading = tuple(axis for axis in range(self.masks) if self.shape[axis] != 1)
-        return axes[: len(leading)] == leading
+        has_sizes = value.aval.shape[: self.masks] == self.shape[: self.masks]
+        return has_sizes and axes[: len(leading)] == leading
 
 
 class Families:

@@ -7,6 +7,7 @@ follows from that. The cut fails if that includes a state of the recurrence.
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -99,7 +100,9 @@ class Cutter:
             later = step.part(step.carries(totals), [*step.xs, *handed], rest)
             inputs = [*range(len(step.xs)), *(slots[value] for value in handed)]
             first = len(step.xs) + len(given)
-            readout, in_loop, found = _after(later, [places[i] for i in totals], inputs, first)
+            readout, in_loop, found = _after(
+                later, [places[i] for i in totals], inputs, first, self._masks
+            )
             slots |= dict(zip(rest, found, strict=True))
         return Parts(
             counters=counters,
@@ -130,20 +133,27 @@ class Cutter:
         if any(axes != everything for axes in varying):
             raise UnsupportedError("a state that does not vary over the mesh as its inputs do")
         # A masked row of what one part hands to another is zeros, so no other row may read it.
-        if self._masks.is_ragged and (
-            self._mixes_rows(after, later, handed)
-            or self._mixes_rows(step.equations, [*step.after, *step.ys], step.xs[len(self.xs) :])
-        ):
+        mixes, counters = partial(_mixes_rows, self._masks), step.xs[len(self.xs) :]
+        if mixes(after, later, handed) or mixes(step.equations, [*step.after, *step.ys], counters):
             raise UnsupportedError("masks on a step that mixes the rows of the batch")
 
-    def _mixes_rows(
-        self, equations: Sequence[Equation], results: Sequence[Value], operands: Sequence[Value]
-    ) -> bool:
-        for axis in (axis for axis, size in enumerate(self._masks.batch) if size != 1):
-            uses = batch_axes.follow(equations, [(value, axis) for value in results])
-            if any(uses[value] - {axis} for value in operands):
-                return True
+
+def _mixes_rows(
+    masks: MaskKinds,
+    equations: Sequence[Equation],
+    results: Sequence[Value],
+    operands: Sequence[Value],
+) -> bool:
+    """Whether a real row of the `results` could read a part of an operand that masks would zero."""
+    if not masks.is_ragged:
         return False
+    if any(value.aval.shape[: len(masks.batch)] != masks.batch for value in operands):
+        return True
+    for axis in (axis for axis, size in enumerate(masks.batch) if size != 1):
+        uses = batch_axes.follow(equations, [(value, axis) for value in results])
+        if any(uses[value] - {axis} for value in operands):
+            return True
+    return False
 
 
 def _blocked(
@@ -197,7 +207,7 @@ def _part(step: TracedStep, states: Sequence[int], inputs: Sequence[int]) -> Par
 
 
 def _after(
-    step: TracedStep, states: Sequence[int], inputs: list[int], first: int
+    step: TracedStep, states: Sequence[int], inputs: list[int], first: int, masks: MaskKinds
 ) -> tuple[Part | None, Part | None, list[int]]:
     """The readout and the totals, and where their outputs are if they are the `first` and on."""
     staying = [e for e in step.equations if e.varies is Varies.WITH_STATE]
@@ -205,6 +215,9 @@ def _after(
     read = [*(v for equation in staying for v in equation.inputs), *step.after]
     ready = [v for v in read if v.varies is Varies.WITH_INPUT and v.producer]
     ready = list(dict.fromkeys([*(y for y in step.ys if y not in looped), *ready]))
+    # Masks apply to an output's first axes, and what the loop reads may have no batch there.
+    if _mixes_rows(masks, step.equations, [*step.after, *step.ys], ready):
+        ready, looped = [], list(dict.fromkeys(step.ys))
     slots = {value: first + number for number, value in enumerate((*ready, *looped))}
     readout = _part(step.part([], step.xs, ready), [], inputs) if ready else None
     totals = None

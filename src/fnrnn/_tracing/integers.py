@@ -62,7 +62,7 @@ def apply(graph: Graph, equation: Equation, operands: list[Components]) -> Compo
         low, x, high = operands
         return _extreme(graph, "min", dtype, _extreme(graph, "max", dtype, low, x), high)
     if name == "sign":
-        return _of_nearest(graph, *each(graph, lax.sign, first.first), (-1, 1), dtype)
+        return _of_nearest(graph, each(graph, lax.sign, first.first)[0], (-1, 1), dtype)
     if name == "abs":
         negated = _arithmetic(graph, "neg", operands, dtype)
         return _extreme(graph, "max", dtype, first, negated)

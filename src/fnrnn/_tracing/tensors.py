@@ -149,7 +149,7 @@ def _taken(graph: Graph, flat: np.ndarray) -> View:
     check_size(max(table.width, flat.size))
     # The largest entries in which the stretches that count upwards begin and end.
     firsts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
-    size = int(np.gcd.reduce([table.width, len(indices), *firsts, *indices[firsts]]))
+    size = math.gcd(table.width, len(indices), *firsts.tolist(), *indices[firsts].tolist())
     return graph.node("take", flat.size, table, graph.integers(indices[::size] // size))
 
 

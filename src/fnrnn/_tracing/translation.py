@@ -299,7 +299,11 @@ class _Translator:
         axes = self.batch.axes_of(state or value)
         if state is None and value in self.known:
             axes = self.known[value].first.batch_axes
-        if axes is None or not self.batch.fits_masks(axes) or not components.can_hold(graph, dtype):
+        if (
+            axes is None
+            or not self.batch.fits_masks(value, axes)
+            or not components.can_hold(graph, dtype)
+        ):
             raise UnsupportedError(f"a result of {dtype} with shape {value.aval.shape}")
         tensors = self.feeds.read(value, axes, looks_into=False).tensors[-components.count(dtype) :]
         shape = row_shape(value.aval.shape, axes)

@@ -83,10 +83,11 @@ class Driver:
                 w for name, b in buffers.items() for w in (name, TYPES.index(b.dtype), b.size)
             ]
         send, receive = self._process.stdin, self._process.stdout
-        send.write(" ".join(map(str, words)).encode() + b"\n")
-        send.writelines(np.asarray(argument).tobytes() for argument in arguments.values())
-        send.flush()
-        self.helpers.append(int(receive.readline()))
+        with watched(self._process):
+            send.write(" ".join(map(str, words)).encode() + b"\n")
+            send.writelines(np.asarray(argument).tobytes() for argument in arguments.values())
+            send.flush()
+            self.helpers.append(int(receive.readline()))
         return {
             name: np.frombuffer(receive.read(t.size * t.dtype.itemsize), t.dtype).reshape(t.shape)
             for name, t in types.items()
@@ -94,16 +95,24 @@ class Driver:
 
 
 @contextlib.contextmanager
+def watched(process):
+    """Kill the process if what is done within this hangs."""
+    watchdog = threading.Timer(HANG_SECONDS, process.kill)
+    watchdog.start()
+    try:
+        yield
+    finally:
+        watchdog.cancel()
+
+
+@contextlib.contextmanager
 def serving(command):
     """Within this, a call of the kernel that is compiled goes to the driver."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        driver, watchdog = Driver(process), threading.Timer(HANG_SECONDS, process.kill)
-        watchdog.start()
-        try:
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(ffi, "invoke", driver.invoke)
-                yield driver
+        driver = Driver(process)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ffi, "invoke", driver.invoke)
+            yield driver
+        with watched(process):
             process.communicate()
-        finally:
-            watchdog.cancel()
     assert process.returncode == 0

@@ -116,7 +116,9 @@ def _check_hazards(seed, driver, case, numbers, expected, jit):
     def run(name, numbers):
         return jax.block_until_ready(compiled(name)(*numbers))
 
-    if case.mesh == "explicit" and not _lax_scan_takes(case, numbers[0]):
+    if case.mesh == "explicit" and _refusal(case, numbers[0]):
+        case.mesh = "automatic"
+    if case.mesh == "manual" and "Custom VJP bwd rule" in str(_refusal(case, numbers[0])):
         case.mesh = "automatic"
     with pytest.MonkeyPatch.context() as patch:
         if case.block_bytes:
@@ -143,17 +145,21 @@ def _check_hazards(seed, driver, case, numbers, expected, jit):
     return in_float32
 
 
-def _lax_scan_takes(case, data):
-    """On an explicit mesh, JAX refuses many operations unless they are told how to shard."""
+def _refusal(case, data):
+    """The error of `lax.scan` on the case's mesh, or None.
+
+    On an explicit mesh, JAX refuses many operations unless they are told how to shard. On a manual
+    one, it refuses a custom rule that gives each device its own gradient of what they share.
+    """
 
     def loss(data):
         return sum(a.sum() for a in jax.tree.leaves(case.on_mesh(case.lax_scan, data)))
 
     try:
         jax.eval_shape(jax.grad(loss, allow_int=True), data)
-    except Exception:
-        return False
-    return True
+    except Exception as error:
+        return error
+    return None
 
 
 def _check(seed, driver, case, numbers, expected, jit):

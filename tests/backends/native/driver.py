@@ -54,6 +54,7 @@ class Driver:
 
     def __init__(self, process):
         self._process = process
+        self._turn = threading.Lock()  # XLA runs independent calls side by side.
         self.instruction_sets = process.stdout.readline().decode().split()
         self.instruction_set, self.habit, self.pool = self.instruction_sets[0], "threads", 4096
         self.helpers = []
@@ -68,7 +69,8 @@ class Driver:
             given = dict(zip(arguments, arrays, strict=True))
             members = arrays[-1].shape[: arrays[-1].ndim - [*arguments.values()][-1].ndim]
             mapped = {name: t.update(shape=(*members, *t.shape)) for name, t in types.items()}
-            return list(self._exchange(header, given, mapped).values())
+            with self._turn:
+                return list(self._exchange(header, given, mapped).values())
 
         results = jax.pure_callback(
             exchange, list(types.values()), *arguments.values(), vmap_method="expand_dims"

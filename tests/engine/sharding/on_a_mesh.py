@@ -1,6 +1,6 @@
 """A sharded batch gives one device's results, and nothing but weight gradients is communicated.
 
-Run alone with `JAX_NUM_CPU_DEVICES=4 pytest tests/backends/sharding/on_a_mesh.py`.
+Run alone with `JAX_NUM_CPU_DEVICES=4 pytest tests/engine/sharding/on_a_mesh.py`.
 It needs no PyTorch.
 """
 
@@ -412,6 +412,32 @@ def test_each_device_takes_a_branch_of_its_own():
     arrays = 0.4 * normal(HIDDEN, HIDDEN), normal(BATCH, HIDDEN), normal(STEPS, BATCH, HIDDEN)
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
         assert_close(*(quickly(partial(run, s))(*arrays) for s in (fnrnn.scan, jax.lax.scan)))
+
+
+@pytest.mark.parametrize("implementation", ["auto", "native", "xla", "reference"])
+def test_nan_in_a_shared_input_where_no_device_has_a_real_row(implementation):
+    def run(w, h, shared, lengths):
+        def step(h, x):
+            return jnp.tanh(h @ w + jnp.sin(x @ w)), jnp.sort(h + x @ w)
+
+        return fnrnn.scan(step, h, shared, lengths=lengths, implementation=implementation)
+
+    def gradients(run, shared):
+        def loss(*arrays):
+            return sum(result.sum() for result in run(*arrays, np.arange(BATCH)))
+
+        arrays = 0.4 * normal(HIDDEN, HIDDEN), normal(BATCH, HIDDEN), shared
+        return quickly(jax.grad(loss, (0, 1, 2)))(*arrays)
+
+    clean = normal(STEPS, HIDDEN)
+    expected = gradients(run, clean)
+    specs = {
+        "in_specs": (P(), P("data"), P(), P("data")),
+        "out_specs": (P("data"), P(None, "data")),
+    }
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
+        padded = np.where(np.arange(STEPS)[:, None] < BATCH - 1, clean, np.nan)
+        assert_close(gradients(jax.shard_map(run, **specs), padded), expected)
 
 
 # In the last two, a device has no real row at some step, and `vmap` cannot take a convolution.

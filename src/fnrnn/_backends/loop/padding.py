@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, Ref, lax
 
 from fnrnn._backends.loop.guards import BatchPlaces, Flow, aligned, mask_for
+from fnrnn._base.undocumented import varying_axes
 from fnrnn._engine import masking
 from fnrnn._engine.spans import ScanProblem
 from fnrnn._tracing.equations import Value
@@ -80,6 +81,27 @@ def for_states(step: TracedStep, flow: Flow, problem: ScanProblem, detach: bool)
         StandIn(first, flow.separate(value)) if flow.is_separate(value) else UNCHANGED
         for value, first in zip(step.states, init, strict=True)
     ]
+
+
+def agreed_between_devices(problem: ScanProblem) -> ScanProblem:
+    """Inside `shard_map`, make an input that devices share finite at steps that none of them takes.
+
+    No stand-in can replace such an input, and a gradient of 0 may be multiplied by it.
+    """
+    masks = problem.masks
+    flags = [array for array in (masks.lengths, masks.mask) if array is not None]
+    varying = frozenset().union(*map(varying_axes, flags))
+
+    def finite(xs: Array) -> Array:
+        axes = tuple(sorted(varying - varying_axes(xs), key=str)) if _is_plain(xs) else ()
+        if not axes or not jnp.issubdtype(xs.dtype, jnp.inexact):
+            return xs
+        valid = masks.over_whole_batch().valid(problem.loop.length, 0)
+        assert valid is not None
+        rows = lax.psum(valid.sum(tuple(range(1, valid.ndim))), axes)
+        return masking.where(rows > 0, xs, jnp.where(jnp.isfinite(xs), xs, masking.harmless(xs)))
+
+    return problem._replace(xs=list(map(finite, problem.xs)))
 
 
 def is_unread(flow: Flow, value: Value) -> bool:

@@ -242,9 +242,9 @@ def test_masks_leave_alone_what_a_total_reads_of_a_shared_input(rows):
 
     def step(w, carry, now):
         (h, total), (x, shared) = carry, now
-        total = jnp.sort(total @ jnp.sin(shared) + h[:, :B])
+        total = jnp.sort(total + h[:, :B] + jnp.sin(shared)[jnp.abs(total).argmin(1)])
         return (cell(w, h, x), total), total
 
-    init, xs = (H0[:rows], H0[:rows, :B]), (XS[:, :rows], normal(3, T, B, B) / B)
+    init, xs = (H0[:rows], H0[:rows, :B]), (XS[:, :rows], normal(3, T, B, B))
     assert sizes(step, init, xs, mask=MASK[:, :rows])[:3] == (0, 1, 1)
     check(step, W, init, xs, mask=MASK[:, :rows])

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fnrnn._backends.loop import running
+from fnrnn._backends.loop import padding, running
 from fnrnn._backends.loop.guards import Flow
 from fnrnn._base import undocumented
 from fnrnn._base.types import PyTree, Shape
@@ -116,6 +116,8 @@ class TracedScan:
             infer = functools.partial(running.infer, step, flow)
             train = functools.partial(running.run, step, flow, hoists=chosen.hoisted is not None)
             has_guards, block_size = is_ragged, running.block_size(step, problem)
+        if has_guards:
+            train = functools.partial(_with_shared_padding_finite, train)
         is_in_pieces = config.checkpoint_every is not None or block_size is not None
         if self.forms.has_effects or not (is_in_pieces or has_guards):
             return train(consts, problem)
@@ -129,6 +131,12 @@ class TracedScan:
             functools.partial(on_arrays, train),
             (consts, problem.init, problem.xs, problem.masks),
         )
+
+
+def _with_shared_padding_finite(
+    run: Callable[..., Results], consts: list[Array], problem: ScanProblem
+) -> Results:
+    return run(consts, padding.agreed_between_devices(problem))
 
 
 def _typed_as(step: TracedStep, final: list[Array], ys: list[Array]) -> Results:

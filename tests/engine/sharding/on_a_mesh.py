@@ -429,14 +429,14 @@ def test_nan_in_a_shared_input_where_no_device_has_a_real_row(implementation):
         arrays = 0.4 * normal(HIDDEN, HIDDEN), normal(BATCH, HIDDEN), shared
         return quickly(jax.grad(loss, (0, 1, 2)))(*arrays)
 
-    clean = normal(STEPS, HIDDEN)
+    clean = normal(STEPS, 1, HIDDEN)
     expected = gradients(run, clean)
     specs = {
         "in_specs": (P(), P("data"), P(), P("data")),
         "out_specs": (P("data"), P(None, "data")),
     }
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
-        padded = np.where(np.arange(STEPS)[:, None] < BATCH - 1, clean, np.nan)
+        padded = np.where(np.arange(STEPS)[:, None, None] < BATCH - 1, clean, np.nan)
         assert_close(gradients(jax.shard_map(run, **specs), padded), expected)
 
 

@@ -47,7 +47,6 @@ def run(
     step: TracedStep, flow: Flow | None, consts: Sequence[Array], problem: ScanProblem, hoists: bool
 ) -> Results:
     """The same, for JAX to differentiate. If it `hoists`, products may leave the loop."""
-    problem = padding.agreed_between_devices(problem)
     body = _guarded(step, flow, consts, problem)
 
     def run_span(state: list[Array], span: Span) -> Results:
@@ -67,8 +66,6 @@ def at_once(
 ) -> Results:
     """A step that has no state, and nothing that must stay in a loop, for all steps at once."""
     problem = problem._replace(masks=problem.masks._replace(resets=None))
-    if for_gradient:
-        problem = padding.agreed_between_devices(problem)
     body = (_guarded if for_gradient else _unguarded)(step, flow, consts, problem)
 
     def run_span(state: list[Array], span: Span) -> Results:

@@ -19,7 +19,7 @@ FORMS = {
     "vector_matrix": lambda m, r, c: jnp.einsum("br,brc->bc", r, m),
     "mul_sum_across": lambda m, r, c: (m * jnp.sin(m)).sum(1),
     "sum_across": lambda m, r, c: m.mean(1),
-    "largest_across": lambda m, r, c: m.max(1) - m.min(1),
+    "largest_across": lambda m, r, c: m.max(1) - m.min(1) / 2,
     "argmax_across": lambda m, r, c: c * m.argmax(1),
     "outer": lambda m, r, c: jnp.einsum("br,bc->brc", r, c),
     "outer_add": lambda m, r, c: m + r[:, :, None] * c[:, None],

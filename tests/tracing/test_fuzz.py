@@ -18,7 +18,7 @@ def test_random_steps(seed):
 
 # Between them, these have every hazard in the kernel, and every one in a loop.
 HAZARDS = {0: "native", 1: "native", 2: "native", 10: "native", 22: "native", 26: "native"}
-HAZARDS |= {3: "auto", 4: "auto", 8: "auto", 9: "auto", 11: "auto", 25: "auto"}
+HAZARDS |= {3: "auto", 4: "auto", 8: "auto", 25: "auto", 31: "auto", 35: "auto"}
 
 
 @pytest.mark.parametrize("seed", HAZARDS)

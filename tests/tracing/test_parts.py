@@ -236,6 +236,15 @@ def test_weak_types_do_not_depend_on_blocks_or_branches(monkeypatch):
     assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)
 
 
+def test_a_readout_with_one_mask_for_all_rows_and_resets_for_each():
+    def step(w, h, x):
+        h = cell(w, h, x)
+        return h, jnp.sort(h @ w + x)
+
+    assert sizes(step, H0, mask=MASK[:, 1], resets=~MASK)[3]
+    check(step, mask=MASK[:, 1], resets=~MASK)
+
+
 @pytest.mark.parametrize("rows", [B, 1])
 def test_masks_leave_alone_what_a_total_reads_of_a_shared_input(rows):
     """Its first axis has the batch's size by chance."""

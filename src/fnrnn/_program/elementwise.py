@@ -25,7 +25,7 @@ def _round_float16(x: Array) -> Array:
     fixed, normal = lax.stop_gradient(x), lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
     subnormal = jnp.rint(fixed / least) * least + (x - fixed)
     nearest = jnp.where(abs(fixed) < least_normal, subnormal, normal)
-    return jnp.where(abs(normal) > greatest, fixed * jnp.inf, nearest)
+    return jnp.where(abs(normal) > greatest, jnp.copysign(jnp.inf, fixed), nearest)
 
 
 COMPARISONS = {

@@ -65,7 +65,7 @@ def at_once(
     for_gradient: bool,
 ) -> Results:
     """A step that has no state, and nothing that must stay in a loop, for all steps at once."""
-    problem = problem._replace(masks=problem.masks._replace(resets=None))
+    problem = problem._replace(masks=problem.masks.over_whole_batch()._replace(resets=None))
     body = (_guarded if for_gradient else _unguarded)(step, flow, consts, problem)
 
     def run_span(state: list[Array], span: Span) -> Results:

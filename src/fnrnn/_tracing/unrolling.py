@@ -17,6 +17,7 @@ from fnrnn._base import undocumented
 from fnrnn._base.undocumented import AnyJaxpr, JaxprEqn, aval_of, jaxprs_in
 from fnrnn._tracing import pairing
 from fnrnn._tracing.equations import Equation, Value, Varies, flatten, is_mappable, rebuilt
+from fnrnn._tracing.linearity import is_inexact
 from fnrnn._tracing.primitives import ADDITIVE, CALLS, CHECKPOINTS, KERNELS, LINEAR
 
 INLINED = CALLS | CHECKPOINTS | KERNELS
@@ -83,10 +84,8 @@ class Unroller:
         if not any(is_parameter) or (not varies and _keeps_zeros(equation)):
             return self(equation, inputs)
         if equation.name in _WITH_WEIGHTS and varies:
-            inputs = [
-                self._emit(equation, _zero_unless, taken, v)[0] if v.varies and _is_float(v) else v
-                for v in inputs
-            ]
+            zeroed = partial(self._emit, equation, _zero_unless, taken)
+            inputs = [zeroed(v)[0] if v.varies and is_inexact(v.aval) else v for v in inputs]
             return [self._detached(equation, taken, value) for value in self(equation, inputs)]
         pairs = zip(inputs, is_parameter, strict=True)
         return self(
@@ -141,10 +140,6 @@ def _zero_unless(taken: Array, x: Array) -> Array:
 
 def _detach_unless(taken: Array, x: Array) -> Array:
     return lax.select(taken, x, lax.stop_gradient(x))
-
-
-def _is_float(value: Value) -> bool:
-    return jnp.issubdtype(value.aval.dtype, jnp.inexact)
 
 
 def _identity(value: Value) -> Hashable:

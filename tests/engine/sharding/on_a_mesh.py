@@ -372,7 +372,8 @@ def test_accelerate(axes):
 
 
 def by_label(w, h, x):
-    return h, h.at[jnp.arange(BATCH), x.argmax(1)].get(out_sharding=P("data"))
+    rows = jnp.arange(BATCH, out_sharding=P("data"))
+    return h, h.at[rows, x.argmax(1)].get(out_sharding=P("data"))
 
 
 def with_auto_axes(function):

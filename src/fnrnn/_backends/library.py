@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import os
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -28,11 +29,17 @@ _REMEDY = (
 
 
 class Library(NamedTuple):
-    """A loaded kernel, with the instruction sets that this processor runs, best first."""
+    """A loaded kernel.
+
+    Attributes:
+        instruction_sets: Those that this processor runs, best first. They multiply in float32.
+        bfloat16_sets: Those that multiply bfloat16 as it is, and run only if they are asked for.
+    """
 
     exports: ctypes.CDLL
     path: Path
     instruction_sets: tuple[str, ...]
+    bfloat16_sets: tuple[str, ...]
     opcodes: tuple[str, ...]
 
 
@@ -61,7 +68,14 @@ def load() -> Library | str:
     words = np.ctypeslib.ndpointer(np.int64, flags="CONTIGUOUS")
     exports.fnrnn_scratch_floats.argtypes = [ctypes.c_char_p, words, ctypes.c_int64]
     exports.fnrnn_scratch_floats.restype = ctypes.c_int64
-    return Library(exports, path, *map(_listed, lists))
+    sets, opcodes = map(_listed, lists)
+    return Library(exports, path, *by_products(sets), opcodes)
+
+
+def by_products(sets: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The instruction sets that multiply in float32, and the others."""
+    others = tuple(name for name in sets if name.endswith("_bf16"))
+    return tuple(name for name in sets if name not in others), others
 
 
 def _listed(query: "ctypes._NamedFuncPointer") -> tuple[str, ...]:

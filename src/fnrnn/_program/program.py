@@ -25,6 +25,8 @@ class Matrix(NamedTuple):
         is_transposed: Whether the weight was made from arrays that lie as (inputs, outputs).
         entries: Above 0, the weight is a table with so many rows, and the product is a lookup. Its
             operand is indices, and its result is their rows side by side.
+        is_bfloat16: Whether both factors are bfloat16 in the step as written. A kernel may then
+            round them to that in both passes.
     """
 
     outputs: int
@@ -34,6 +36,7 @@ class Matrix(NamedTuple):
     source: int | None = None
     is_transposed: bool = False
     entries: int = 0
+    is_bfloat16: bool = False
 
     @property
     def cost(self) -> int:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
@@ -17,7 +18,7 @@ from fnrnn._tracing.rowwise import inline
 
 
 class BuiltIn(NamedTuple):
-    """One layer of a built-in cell. `dtype` is that of its states."""
+    """One layer of a built-in cell. `dtype` is that of its states, also if it `is_bfloat16`."""
 
     cell: Cell
     input_size: int
@@ -26,6 +27,7 @@ class BuiltIn(NamedTuple):
     clip: Clip
     precision: PrecisionLike
     dtype: np.dtype
+    is_bfloat16: bool
 
     @property
     def program(self) -> Program:
@@ -44,20 +46,19 @@ def for_layer(
         clip=clip,
         precision=precision,
         dtype=state_dtype(dtype),
+        is_bfloat16=np.dtype(dtype) == jnp.bfloat16,
     )
 
 
 @functools.lru_cache(maxsize=256)
 def _program(layer: BuiltIn) -> Program:
-    cell, input_size, states, is_projected, clip, precision, dtype = layer
+    cell, input_size, states, is_projected, clip, precision, dtype, is_bfloat16 = layer
     graph, gates, hidden = Graph(dtype), len(cell.gates), states[-1]
     step, derivative = (functools.partial(f, clip=clip) for f in (cell.step, cell.derivative))
-    matrices = [
-        Matrix(gates * hidden, input_size, 1, precision, source=0),
-        Matrix(gates * hidden, states[0], 1, precision),
-    ]
+    matrix = functools.partial(Matrix, precision=precision, is_bfloat16=is_bfloat16)
+    matrices = [matrix(gates * hidden, input_size, source=0), matrix(gates * hidden, states[0])]
     if is_projected:
-        matrices.append(Matrix(states[0], hidden, 1, precision))
+        matrices.append(matrix(states[0], hidden))
 
     def product(index: int, operand: View) -> View:
         return graph.node("product", matrices[index].outputs, operand, detail=index)

@@ -56,13 +56,14 @@ class MergedProduct:
     is_of_input: bool
     pieces: list[Piece]
     entries: int = 0
+    is_bfloat16: bool = False
 
     def matrix(self) -> Matrix:
         (operand,) = self.node.args
         source = operand.node.detail if self.is_of_input else None
         is_transposed = self.heads == 1 and not self.entries and _lie_transposed(self.pieces)
         sizes = (self.node.width, operand.width, self.heads)
-        return Matrix(*sizes, self.precision, source, is_transposed, self.entries)
+        return Matrix(*sizes, self.precision, source, is_transposed, self.entries, self.is_bfloat16)
 
 
 def is_with_matrix(equation: Equation) -> bool:
@@ -179,8 +180,8 @@ class Products:
             stretches = [
                 (int(columns[a]), int(columns[b - 1]) + 1) for a, b in runs(columns[:depth])
             ]
-            view, precision = gather(graph, flat[columns]), equation.params["precision"]
-            share = self._multiply(view, piece._replace(columns=stretches), count, precision)
+            view = gather(graph, flat[columns])
+            share = self._multiply(view, piece._replace(columns=stretches), count, equation)
             total = graph.apply("add", total, share)
         # It lies as (the operand's own axes, the heads, the weight's own).
         own = [weight.aval.shape[axis] for axis in weight_free]
@@ -212,18 +213,23 @@ class Products:
         origins = np.where(np.isin(nodes, inputs), nodes, -1)
         return [np.flatnonzero(origins == origin) for origin in np.unique(origins)]
 
-    def _multiply(self, operand: View, piece: Piece, heads: int, precision: PrecisionLike) -> View:
+    def _multiply(self, operand: View, piece: Piece, heads: int, equation: Equation) -> View:
+        precision = equation.params["precision"]
+        is_bfloat16 = all(value.aval.dtype == jnp.bfloat16 for value in equation.inputs)
         # Each head's outputs must stay together, so those products are not merged.
         group = len(self.all) if heads > 1 else self._groups.get(piece.use)
         is_of_input = operand.node.op == "sequence"
         # With no batch, `vmap` may yet give each row its own memory to attend to. What is no whole
         # number of gates may be that, and would make the weights that it joined each row's own too.
         may_be_memory = not self._has_batch and piece.rows % operand.width
-        key = (operand, precision, group, piece.rows if may_be_memory and not is_of_input else None)
+        own_size = piece.rows if may_be_memory and not is_of_input else None
+        key = (operand, precision, is_bfloat16, group, own_size)
         if key not in self._by_operand:
             operand = self._private_sequence(operand) if is_of_input else operand
             node = self._graph.node("product", 0, operand, detail=len(self.all)).node
-            self.all.append(MergedProduct(node, heads, precision, is_of_input, []))
+            self.all.append(
+                MergedProduct(node, heads, precision, is_of_input, [], is_bfloat16=is_bfloat16)
+            )
             self._by_operand[key] = self.all[-1]
         product, width = self._by_operand[key], piece.rows
         product.pieces.append(piece)

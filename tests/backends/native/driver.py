@@ -55,7 +55,8 @@ class Driver:
     def __init__(self, process):
         self._process = process
         self._turn = threading.Lock()  # XLA runs independent calls side by side.
-        self.instruction_sets = process.stdout.readline().decode().split()
+        names = process.stdout.readline().decode().split()
+        self.instruction_sets, self.bfloat16_sets = library.by_products(names)
         self.instruction_set, self.habit, self.pool = self.instruction_sets[0], "threads", 4096
         self.helpers = []
 

@@ -15,7 +15,7 @@ import pytest
 import fnrnn
 from tests import oracle
 from tests.backends.native import driver as drivers
-from tests.backends.native import weights
+from tests.backends.native import pairs, weights
 from tests.oracle import Case
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("driver")]
@@ -81,6 +81,16 @@ def test_half_weights(run_in_driver, case, dtype):
     run, check = weights.halves(case, dtype)
     for result in run_in_driver(run):
         check(result)
+
+
+@pytest.mark.parametrize("name", pairs.PROBLEMS)
+def test_bfloat16_products(command, monkeypatch, name):
+    monkeypatch.setenv("FNRNN_NUM_THREADS", "3")
+    with drivers.serving(command) as driver:
+        assert "portable_bf16" in driver.bfloat16_sets
+        for driver.instruction_set in driver.bfloat16_sets:
+            pairs.PROBLEMS[name]()
+    assert driver.helpers
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (jnp.bfloat16, 2**-7)])

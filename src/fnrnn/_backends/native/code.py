@@ -84,6 +84,7 @@ class Product(NamedTuple):
     gates: int
     entries: int
     is_transposed: bool
+    is_bfloat16: bool
     adds: bool
     weight: str
     first: int

@@ -191,6 +191,7 @@ class _Pass:
             gates=y.table.gates,
             entries=matrix.entries,
             is_transposed=matrix.is_transposed,
+            is_bfloat16=matrix.is_bfloat16,
             adds=False,
             weight=weight,
             first=0,

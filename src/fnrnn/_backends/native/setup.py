@@ -28,10 +28,11 @@ def kernel_info() -> KernelInfo:
     library = load()
     if isinstance(library, str):
         return KernelInfo(None, threads.count(), None, library)
-    name = os.environ.get("FNRNN_INSTRUCTION_SET") or library.instruction_sets[0]
-    if name not in library.instruction_sets:
+    names = (*library.instruction_sets, *library.bfloat16_sets)
+    name = os.environ.get("FNRNN_INSTRUCTION_SET") or names[0]
+    if name not in names:
         raise ValueError(
-            f"FNRNN_INSTRUCTION_SET must be one of {', '.join(library.instruction_sets)} "
+            f"FNRNN_INSTRUCTION_SET must be one of {', '.join(names)} "
             f"on this processor, but is {name!r}."
         )
     return KernelInfo(name, threads.count(), library.path, None)

@@ -48,6 +48,7 @@ class Backward : Pass {
                                     m.outputs,
                                     m.inputs,
                                     m.is_transposed != 0,
+                                    p.rounds(m),
                                     m.entries};
       if (m.d_weight != kNone) widest = std::max(widest, m.is_transposed ? m.outputs : m.inputs);
       return gradient;

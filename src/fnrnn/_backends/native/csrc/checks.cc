@@ -170,7 +170,7 @@ class Checker {
     require(within(m.outputs, 1, kMaxWidth) && within(m.inputs, 1, kMaxWidth) &&
                 within(m.gates, 1, p_.backward ? 1 : kMaxGates) && m.outputs % m.gates == 0 &&
                 within(m.first, 0, kMaxWidth * kMaxWidth) &&
-                within(m.is_transposed, 0, m.d_bias == kNone),
+                within(m.is_transposed, 0, m.d_bias == kNone) && within(m.is_bfloat16, 0, 1),
             "a product is out of range");
     if (m.entries) check_lookup(m);
     count(static_cast<double>(m.weights()));
@@ -196,8 +196,8 @@ class Checker {
 
   void check_lookup(const Product& m) const {
     require(within(m.entries, 1, kMaxWidth) && m.outputs % m.inputs == 0 && m.gates == 1 &&
-                !m.is_transposed && Type(p_.weight_type) == Type::kFloat32 && m.bias == kNone &&
-                m.d_bias == kNone && m.dx.table == kNone,
+                !m.is_transposed && !m.is_bfloat16 && Type(p_.weight_type) == Type::kFloat32 &&
+                m.bias == kNone && m.d_bias == kNone && m.dx.table == kNone,
             "a lookup is out of range");
   }
 

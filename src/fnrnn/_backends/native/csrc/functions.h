@@ -40,11 +40,6 @@ FNRNN_INLINE Vec nearest(Vec x) {
   return magnitude(x) < kWhole ? with_sign((magnitude(x) + kWhole) - kWhole, x) : x;
 }
 
-// To the nearest bfloat16, ties to even.
-FNRNN_INLINE Vec nearest_bfloat16(Vec x) {
-  return x != x ? x : Vec((Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) & 0xffff0000);
-}
-
 // To the nearest float16. Adding 2^13 times a number's power of two leaves it 10 bits after that.
 FNRNN_INLINE Vec nearest_float16(Vec x) {
   constexpr float kLeastNormal = 0x1p-14f, kOverflow = 65520;

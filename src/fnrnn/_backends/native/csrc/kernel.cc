@@ -6,6 +6,10 @@
 #include <algorithm>
 #include <string>
 
+#if defined(FNRNN_X86_VARIANTS)
+#include <cpuid.h>
+#endif
+
 #include "checks.h"
 #include "variant.h"
 
@@ -22,27 +26,56 @@ FNRNN_DECLARE(lanes16)
 
 namespace {
 
-const std::vector<const Variant*>& variants() {
-  static const auto runnable = [] {
-    std::vector<const Variant*> found;
+#if defined(FNRNN_X86_VARIANTS)
+// Older compilers cannot ask for it by name.
+bool has_avx512_bf16() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
+}
+#endif
+
+struct InstructionSet {
+  const char* name;
+  const Variant* variant;
+  bool multiplies_pairs;
+
+  Problem read(Span<Index> words, Buffers* arguments, Buffers* results) const {
+    Problem problem = read_problem(words, variant->operations, arguments, results);
+    problem.multiplies_pairs = multiplies_pairs;
+    return problem;
+  }
+};
+
+// The first is the default. Those with pairs come last: one emulates them, and the other has not
+// yet been run on a processor that has its instructions.
+const std::vector<InstructionSet>& runnable() {
+  static const auto sets = [] {
+    std::vector<InstructionSet> plain, with_pairs;
+    const auto add = [&](const Variant& variant, bool runs_pairs) {
+      plain.push_back({variant.name, &variant, false});
+      if (runs_pairs && variant.name_with_pairs)
+        with_pairs.push_back({variant.name_with_pairs, &variant, true});
+    };
 #if defined(FNRNN_X86_VARIANTS)
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
-    if (avx2 && avx512) found.push_back(&avx512::kVariant);
-    if (avx2) found.push_back(&avx2::kVariant);
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512bw");
+    if (avx2 && avx512) add(avx512::kVariant, has_avx512_bf16());
+    if (avx2) add(avx2::kVariant, false);
 #endif
-    found.push_back(&FNRNN_BASELINE::kVariant);
+    add(FNRNN_BASELINE::kVariant, true);
 #if defined(FNRNN_LANES16)
-    found.push_back(&lanes16::kVariant);
+    add(lanes16::kVariant, true);
 #endif
-    return found;
+    plain.insert(plain.end(), with_pairs.begin(), with_pairs.end());
+    return plain;
   }();
-  return runnable;
+  return sets;
 }
 
-const Variant& find_variant(std::string_view name) {
-  for (const Variant* variant : variants()) {
-    if (variant->name == name) return *variant;
+const InstructionSet& find_set(std::string_view name) {
+  for (const InstructionSet& set : runnable()) {
+    if (set.name == name) return set;
   }
   fail("this processor does not run the instruction set " + std::string(name));
 }
@@ -75,33 +108,34 @@ const Buffer* find(const Buffers& buffers, std::string_view name) {
 
 std::vector<const char*> instruction_sets() {
   std::vector<const char*> names;
-  for (const Variant* variant : variants()) names.push_back(variant->name);
+  for (const InstructionSet& set : runnable()) names.push_back(set.name);
   return names;
 }
 
 std::vector<const char*> operations() {
   std::vector<const char*> names;
-  for (const Signature& signature : variants()[0]->operations) names.push_back(signature.name);
+  for (const Signature& signature : runnable()[0].variant->operations)
+    names.push_back(signature.name);
   return names;
 }
 
 Index scratch_floats(std::string_view instruction_set, Span<Index> words) {
-  const Variant& variant = find_variant(instruction_set);
-  return variant.scratch_floats(read_problem(words, variant.operations, nullptr, nullptr));
+  const InstructionSet& set = find_set(instruction_set);
+  return set.variant->scratch_floats(set.read(words, nullptr, nullptr));
 }
 
 void run_pass(Call& call, Span<Index> words) {
-  const Variant& variant = find_variant(call.instruction_set);
+  const InstructionSet& set = find_set(call.instruction_set);
   advise_huge_pages(call.results);
-  const Problem problem = read_problem(words, variant.operations, &call.arguments, &call.results);
+  const Problem problem = set.read(words, &call.arguments, &call.results);
   const Buffer* scratch = find(call.results, "scratch");
   if (!scratch) fail("scratch is missing");
   const FlushSubnormals flush;
-  variant.run(problem, *scratch, call.pool);
+  set.variant->run(problem, *scratch, call.pool);
 }
 
 void run_gelu(const Call& call, bool tanh, Index threads) {
-  const Variant& variant = find_variant(call.instruction_set);
+  const Variant& variant = *find_set(call.instruction_set).variant;
   const Buffer *x = find(call.arguments, "x"), *dy = find(call.arguments, "dy");
   const Buffer* result = find(call.results, "result");
   if (!x || !result) fail("x or the result is missing");

@@ -15,7 +15,9 @@ class Linear {
       : columns_{m.gates, !p.backward           ? m.outputs / m.gates
                           : m.dx.table == kNone ? 0
                                                 : m.inputs},
-        packed_{nullptr, p.backward ? m.outputs : m.inputs, columns_.size()},
+        depth_(p.backward ? m.outputs : m.inputs),
+        rounds_(p.rounds(m)),
+        packed_{nullptr, rounds_ ? ceil_div(depth_, 2) : depth_, columns_.size()},
         weight_(p.data(m.weight)),
         first_(m.first),
         type_(Type(p.weight_type)),
@@ -43,12 +45,22 @@ class Linear {
       const Range band = columns_.outputs(v);
       store(bias_ + v * kLanes, band.size() ? load(raw_bias_ + band.begin, band.size()) : Vec{});
     }
-    if (reading_ == kPacked) with_weight([&](const auto& w) { w.pack(panels, packed_); });
+    if (reading_ != kPacked) return;
+    with_weight([&](const auto& w) {
+      if constexpr (kHasPairs) {
+        if (rounds_) return w.template pack<kPairs>(panels, packed_);
+      }
+      w.template pack<kFloats>(panels, packed_);
+    });
   }
 
   void apply(InRows x, Index rows, Range bands, OutRows out) const {
     if (reading_ == kLookup) return look_up(x, rows, out);
     const Range panels = panels_of(bands);
+    if constexpr (kHasPairs) {
+      if (reading_ == kPacked && rounds_)
+        return multiply_rounded(x, rows, depth_, packed_, panels, {out, adds_, bias_});
+    }
     if (reading_ == kPacked) return multiply(x, rows, packed_, panels, {out, adds_, bias_});
     if (reading_ == kStreamed) return stream(x, rows, panels, out);
     with_weight([&](const auto& w) { w.multiply(x, rows, panels, {out, adds_, bias_}); });
@@ -66,8 +78,9 @@ class Linear {
     constexpr Index kDepthPerDirectRow = 7;
     // With units last, each direct pass over the weight fetches it in strides.
     constexpr Index kMostDirectRows = 2 * Weight<float>::kRowsAtOnce;
-    const Index most = has_units_last_ ? kMostDirectRows : packed_.depth / kDepthPerDirectRow;
+    const Index most = has_units_last_ ? kMostDirectRows : depth_ / kDepthPerDirectRow;
     if (p.positions() <= most) return kDirect;
+    if (rounds_) return kPacked;  // Pairs take no more room than the weight.
     // One step of one group does not pay for packing, while the strides stay near the L2 cache.
     constexpr Index kMostStridedFloats = 192 << 10;
     const bool is_half = type_ != Type::kFloat32;
@@ -84,7 +97,7 @@ class Linear {
     const auto as = [&](auto element) FNRNN_LAMBDA {
       using T = decltype(element);
       const T* data = static_cast<const T*>(weight_) + first_;
-      visit(Weight<T>{columns_, data, packed_.depth, has_units_last_});
+      visit(Weight<T>{columns_, data, depth_, has_units_last_, rounds_});
     };
     type_ == Type::kFloat32    ? as(float{})
     : type_ == Type::kBfloat16 ? as(Bfloat16{})
@@ -96,7 +109,7 @@ class Linear {
   }
 
   void look_up(InRows indices, Index rows, OutRows out) const {
-    const Index count = packed_.depth, size = columns_.units / count;
+    const Index count = depth_, size = columns_.units / count;
     const float* table = static_cast<const float*>(weight_) + first_;
     for (Index i = 0; i < rows; ++i) take_entries(out[i], table, indices[i], count, entries_, size);
   }
@@ -120,6 +133,8 @@ class Linear {
   }
 
   Columns columns_;
+  Index depth_;
+  bool rounds_;  // Whether it multiplies pairs of bfloat16.
   Packed packed_;
   const void* weight_;
   Index first_;

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "simd.h"
+#include "pairs.h"
 
 namespace fnrnn::FNRNN_ISA {
 
@@ -21,7 +21,8 @@ constexpr Index kMaxDepth = 256;
 constexpr Index kResidentFloats = 4096;
 
 // The right operand, (depth, columns), stored as [depth block][panel][k][column in panel]. A
-// product reads it once from front to back. Columns past the last are zero.
+// product reads it once from front to back. Columns past the last are zero. If it holds pairs, its
+// depth counts those.
 struct Packed {
   float* data;
   Index depth, columns;
@@ -76,7 +77,7 @@ struct Sweep {
 };
 
 // kRows x kVectors of the product. Meanwhile it prefetches from `ahead`, `pace` bytes for each k.
-template <int kStride, int kRows, int kVectors>
+template <Factors kFactors, int kStride, int kRows, int kVectors>
 FNRNN_INLINE void tile(InRows a, const Sweep& s, Index panel, OutRows c, const char* ahead,
                        Index pace) {
   const Index depth = s.block.size(), column = panel * kPanel, left = s.columns - column;
@@ -96,7 +97,12 @@ FNRNN_INLINE void tile(InRows a, const Sweep& s, Index panel, OutRows c, const c
     FNRNN_UNROLL for (int n = 0; n < kRows * kVectors; ++n) {
       const int i = kRows < kVectors ? n % kRows : n / kVectors;
       const int v = kRows < kVectors ? n / kRows : n % kVectors;
-      sums[i][v] += splat(rows[i][k * kStride]) * load(b + v / 2 * depth * kPanel + v % 2 * kLanes);
+      const Vec weights = load(b + v / 2 * depth * kPanel + v % 2 * kLanes);
+      if constexpr (kFactors == kPairs) {
+        sums[i][v] = add_pair_products(sums[i][v], rows[i] + k * kStride, weights);
+      } else {
+        sums[i][v] += splat(rows[i][k * kStride]) * weights;
+      }
     }
   }
   const auto write = [&](Index count, bool add) FNRNN_LAMBDA {
@@ -113,19 +119,20 @@ FNRNN_INLINE void tile(InRows a, const Sweep& s, Index panel, OutRows c, const c
 }
 
 // kRows rows across `panels`, in the widest tiles that fit.
-template <int kStride, int kRows,
+template <Factors kFactors, int kStride, int kRows,
           int kPanels = (kTileSums / kRows >= 8 ? 4 : kTileSums / kRows / 2)>
 void sweep(InRows a, const Sweep& s, Range panels, OutRows c, const char* ahead, Index pace) {
   for (; panels.size() >= kPanels; panels.begin += kPanels) {
     if constexpr (kPanels == 1) {
       const bool is_half_empty = s.columns - panels.begin * kPanel <= kLanes;
-      if (is_half_empty) return tile<kStride, kRows, 1>(a, s, panels.begin, c, ahead, 0);
+      if (is_half_empty) return tile<kFactors, kStride, kRows, 1>(a, s, panels.begin, c, ahead, 0);
     }
-    tile<kStride, kRows, 2 * kPanels>(a, s, panels.begin, c, ahead, pace * kPanels);
+    tile<kFactors, kStride, kRows, 2 * kPanels>(a, s, panels.begin, c, ahead, pace * kPanels);
     ahead += pace * s.block.size() * kPanels;
   }
   if constexpr (kPanels > 1) {
-    if (panels.size()) sweep<kStride, kRows, (kPanels + 1) / 2>(a, s, panels, c, ahead, pace);
+    if (panels.size())
+      sweep<kFactors, kStride, kRows, (kPanels + 1) / 2>(a, s, panels, c, ahead, pace);
   }
 }
 
@@ -146,7 +153,7 @@ struct Tiling {
 };
 
 // c = a b, for the columns in `panels`, where element k of row i is `a[i][k * kStride]`.
-template <int kStride = 1>
+template <Factors kFactors = kFloats, int kStride = 1>
 void multiply(InRows a, Index rows, const Packed& b, Range panels, const Destination& c) {
   const bool is_narrow = panels.size() < kTilePanels;
   const Tiling tiling(rows,
@@ -170,7 +177,7 @@ void multiply(InRows a, Index rows, const Packed& b, Range panels, const Destina
       for (Index t = 0, row = 0; t < tiles; ++t) {
         const Index count = tiling.rows(t);
         with_rows<kNarrowTileRows>(count, [&](auto fixed) FNRNN_LAMBDA {
-          sweep<kStride, fixed>(a + row, s, some, c.rows + row, ahead, pace);
+          sweep<kFactors, kStride, fixed>(a + row, s, some, c.rows + row, ahead, pace);
         });
         ahead += pace * block.size() * some.size();
         row += count;
@@ -179,10 +186,41 @@ void multiply(InRows a, Index rows, const Packed& b, Range panels, const Destina
   });
 }
 
-// Packs `panels` of the matrix whose row k starts at `row(k)`. Vector v of a packed row is the
-// elements `vector(v)` of that row.
-template <class Row, class Vector>
-void pack_rows(const Row& row, const Vector& vector, Range panels, const Packed& to) {
+// The same for a `b` that holds pairs, and rows of `depth` floats, which it rounds to pairs.
+// Not inlined, since its frame would weigh on every small step.
+template <Factors kFactors = kPairs>
+__attribute__((noinline)) void multiply_rounded(InRows a, Index rows, Index depth, const Packed& b,
+                                                Range panels, const Destination& c) {
+  constexpr Index kRowsAtOnce = 64, kRowFloats = kMaxDepth + kCacheLine;
+  alignas(64) float pairs[kRowsAtOnce * kRowFloats];
+  const float* rounded[kRowsAtOnce];
+  const Index parts = ceil_div(rows, kRowsAtOnce);
+  b.for_each_block([&](Range block) {
+    const bool first = block.begin == 0;
+    const Packed slab{b.panel(block, 0), block.size(), b.columns};
+    for (Index part = 0; part < parts; ++part) {
+      const Range some = share(rows, part, parts);
+      for (Index i = 0; i < some.size(); ++i) {
+        float* to = pairs + i * kRowFloats;
+        rounded[i] = to;
+        for (Index k = block.begin; k < block.end; k += kLanes, to += kLanes) {
+          store(to, load_pairs(a[some.begin + i] + 2 * k, depth - 2 * k));
+        }
+      }
+      multiply<kFactors>(rounded, some.size(), slab, panels,
+                         {c.rows + some.begin, c.add || !first, first ? c.bias : nullptr});
+    }
+  });
+}
+
+// Packs `panels` of the matrix of `depth` rows, whose row k starts at `row(k)`. Vector v of a
+// packed row is the elements `vector(v)` of that row.
+template <Factors kFactors, class Row, class Vector>
+void pack_rows(const Row& row, Index depth, const Vector& vector, Range panels, const Packed& to) {
+  const auto read = [&](Index k, Range part) FNRNN_LAMBDA {
+    return along_depth<kFactors>(
+        k, depth, [&](Index i) FNRNN_LAMBDA { return load(row(i) + part.begin, part.size()); });
+  };
   // Sixteen rows at a time keep both the reads and the writes sequential enough to prefetch.
   constexpr Index kRowsAtOnce = 16;
   to.for_each_block([&](Range block) {
@@ -192,8 +230,8 @@ void pack_rows(const Row& row, const Vector& vector, Range panels, const Packed&
         const Range low = vector(2 * p), high = vector(2 * p + 1);
         float* out = to.panel(block, p) + (first - block.begin) * kPanel;
         for (Index k = first; k < last; ++k, out += kPanel) {
-          store(out, load(row(k) + low.begin, low.size()));
-          store(out + kLanes, load(row(k) + high.begin, high.size()));
+          store(out, read(k, low));
+          store(out + kLanes, read(k, high));
         }
       }
     }

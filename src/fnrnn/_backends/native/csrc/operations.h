@@ -6,6 +6,7 @@
 #include "functions.h"
 #include "instructions.h"
 #include "matrices.h"
+#include "pairs.h"
 
 namespace fnrnn::FNRNN_ISA {
 

@@ -66,6 +66,7 @@ struct State {
 struct Product {
   Index outputs, inputs, gates, entries;
   Index is_transposed;  // Whether W and its gradient lie as (inputs, outputs).
+  Index is_bfloat16;    // Whether both factors may be rounded to that.
   Index adds;           // Whether `dx` is added to.
   Index weight, first, bias, d_weight, d_bias;
   Operand x, y, dx;
@@ -131,7 +132,9 @@ struct Problem : Shape {
   // The first member's. Null while the scratch buffer is being measured.
   const Buffers *arguments, *results;
   Index member = 0;
+  bool multiplies_pairs = false;  // Whether the instruction set does, for bfloat16.
 
+  bool rounds(const Product& m) const { return multiplies_pairs && m.is_bfloat16; }
   bool is_result(Index buffer) const { return buffer >= static_cast<Index>(arguments->size()); }
   const auto& named(Index buffer) const {
     return is_result(buffer) ? (*results)[buffer - arguments->size()] : (*arguments)[buffer];

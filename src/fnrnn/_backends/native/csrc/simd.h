@@ -1,7 +1,7 @@
-// The vector type. This is the only file that knows one instruction set from another.
+// The vector type. Only this file and pairs.h know one instruction set from another.
 //
 // The build compiles variant.cc once per set, with FNRNN_ISA as its namespace and FNRNN_LANES
-// floats to a vector.
+// floats to a vector. With FNRNN_PAIRS, it also has the products of pairs.h, under that name.
 #pragma once
 
 #include <cstring>
@@ -13,6 +13,9 @@
 #define FNRNN_AVX512 1
 #elif FNRNN_LANES == 8 && defined(__AVX2__)
 #define FNRNN_AVX2 1
+#endif
+#if defined(FNRNN_AVX512) && defined(__AVX512BF16__)
+#define FNRNN_AVX512_BF16 1
 #endif
 #if defined(FNRNN_AVX512) || defined(FNRNN_AVX2)
 #include <immintrin.h>
@@ -31,6 +34,11 @@ constexpr Index kCacheLine = 16;  // In floats.
 constexpr int kRegisters = 32;
 #else
 constexpr int kRegisters = 16;
+#endif
+#if defined(FNRNN_PAIRS)
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -218,21 +226,28 @@ FNRNN_INLINE Vec across_lanes(Vec v, const Combine& combine) {
   return v;
 }
 
-// Quad q of the result is the four floats at `from + 4 q stride`.
-FNRNN_INLINE Vec load_quads(const float* from, Index stride) {
+// Quad q of the result is the 16 bytes at `from + 4 q stride`.
+template <class T>
+FNRNN_INLINE Vec load_quads(const T* from, Index stride) {
+  using Quad = float __attribute__((vector_size(16)));
+  const auto quad = [&](Index q) FNRNN_LAMBDA {
+    Quad floats;
+    std::memcpy(&floats, from + 4 * q * stride, sizeof floats);
+    return floats;
+  };
 #if defined(FNRNN_AVX2)
-  const __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(from));
-  return _mm256_insertf128_ps(low, _mm_loadu_ps(from + 4 * stride), 1);
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(quad(0)), quad(1), 1);
 #elif defined(FNRNN_AVX512)
-  __m512 v = _mm512_insertf32x4(_mm512_setzero_ps(), _mm_loadu_ps(from), 0);
-  v = _mm512_insertf32x4(v, _mm_loadu_ps(from + 4 * stride), 1);
-  v = _mm512_insertf32x4(v, _mm_loadu_ps(from + 8 * stride), 2);
-  return _mm512_insertf32x4(v, _mm_loadu_ps(from + 12 * stride), 3);
+  __m512 v = _mm512_insertf32x4(_mm512_setzero_ps(), quad(0), 0);
+  v = _mm512_insertf32x4(v, quad(1), 1);
+  v = _mm512_insertf32x4(v, quad(2), 2);
+  return _mm512_insertf32x4(v, quad(3), 3);
 #else
-  float lanes[kLanes];
-  for (Index i = 0; i < kLanes; i += 4)
-    std::memcpy(lanes + i, from + i * stride, 4 * sizeof(float));
-  return load(lanes);
+  Quad quads[kLanes / 4];
+  for (Index q = 0; q < kLanes / 4; ++q) quads[q] = quad(q);
+  Vec v;
+  std::memcpy(&v, quads, sizeof v);
+  return v;
 #endif
 }
 

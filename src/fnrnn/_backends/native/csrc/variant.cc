@@ -23,8 +23,18 @@ void run(const Problem& problem, const Buffer& scratch, const Pool& pool) {
 
 }  // namespace
 
+#if defined(FNRNN_PAIRS)
+constexpr const char* kNameWithPairs = FNRNN_NAME(FNRNN_PAIRS);
+#else
+constexpr const char* kNameWithPairs = nullptr;
+#endif
+
 extern const Variant kVariant;
-const Variant kVariant = {
-    FNRNN_NAME(FNRNN_ISA), {kOperations, std::size(kOperations)}, scratch_floats, run, gelu};
+const Variant kVariant = {FNRNN_NAME(FNRNN_ISA),
+                          kNameWithPairs,
+                          {kOperations, std::size(kOperations)},
+                          scratch_floats,
+                          run,
+                          gelu};
 
 }  // namespace fnrnn::FNRNN_ISA

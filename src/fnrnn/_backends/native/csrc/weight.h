@@ -29,28 +29,30 @@ struct Weight : Columns {
   const T* data;
   Index depth;
   bool has_units_last;
+  bool rounds;  // Whether a direct product rounds its rows, as one of pairs would.
 
   // The most rows that one pass over an unpacked weight serves.
   static constexpr int kRowsAtOnce = kTileSums / 4;
 
+  template <Factors kFactors>
   void pack(Range panels, const Packed& to) const {
     if (has_units_last) {
       const auto vector = [&](Index v) { return outputs(v); };
-      return pack_rows([&](Index k) { return row(k); }, vector, panels, to);
+      return pack_rows<kFactors>([&](Index k) { return row(k); }, depth, vector, panels, to);
     }
     for (Index p = panels.begin; p < panels.end; ++p) {
-      to.for_each_block([&](Range block) { pack(p, block, to.panel(block, p)); });
+      to.for_each_block([&](Range block) { transpose<kFactors>(p, block, to.panel(block, p)); });
     }
   }
 
   // One block of one panel.
   __attribute__((noinline)) void pack(Index panel, Range block, float* out) const {
+    if (!has_units_last) return transpose<kFloats>(panel, block, out);
     const Range halves[] = {outputs(2 * panel), outputs(2 * panel + 1)};
-    for (Index k = block.begin; has_units_last && k < block.end; ++k) {
+    for (Index k = block.begin; k < block.end; ++k) {
       for (const Range& half : halves)
         store(out, load(row(k) + half.begin, half.size())), out += kLanes;
     }
-    for (int i = 0; !has_units_last && i < 2; ++i) transpose(halves[i], block, out + i * kLanes);
   }
 
   // c = x W, for the columns in `panels`, with no packing.
@@ -80,28 +82,56 @@ struct Weight : Columns {
  private:
   const T* row(Index k) const { return data + k * gates * units; }
 
-  // Four columns of a vector's rows, which lie `stride` apart, as four rows of a panel.
-  FNRNN_INLINE static void transpose_four(const float* from, Index stride, float* out) {
+  FNRNN_INLINE Vec operand(Vec x) const {
+    return kHasPairs && std::is_same_v<T, Bfloat16> && rounds ? nearest_bfloat16(x) : x;
+  }
+
+  // 16 bytes of each of a vector's rows, which lie `stride` apart, as rows of a panel. With
+  // kWidens, each pair of bfloat16 becomes two rows of floats.
+  template <bool kWidens = false, class From>
+  FNRNN_INLINE static void transpose_four(const From* from, Index stride, float* out) {
     Vec quads[4];
     FNRNN_UNROLL for (int i = 0; i < 4; ++i) quads[i] = load_quads(from + i * stride, stride);
     transpose_quads(quads);
-    FNRNN_UNROLL for (int i = 0; i < 4; ++i) store(out + i * kPanel, quads[i]);
-  }
-
-  void transpose(Range band, Range block, float* out) const {
-    const T* rows = data + (band.size() ? band.begin * depth : 0);
-    Index k = block.begin;
-    if constexpr (std::is_same_v<T, float>) {
-      for (; band.size() == kLanes && k + 4 <= block.end; k += 4, out += 4 * kPanel) {
-        transpose_four(rows + k, depth, out);
+    FNRNN_UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (kWidens) {
+        store(out + 2 * i * kPanel, lower(quads[i]));
+        store(out + (2 * i + 1) * kPanel, upper(quads[i]));
+      } else {
+        store(out + i * kPanel, quads[i]);
       }
     }
-    // Half types and ragged edges go through a whole square of floats.
+  }
+
+  // One block of one panel, from a weight that has its units first.
+  template <Factors kFactors>
+  __attribute__((noinline)) void transpose(Index panel, Range block, float* out) const {
+    for (int i = 0; i < 2; ++i)
+      transpose<kFactors>(outputs(2 * panel + i), block, out + i * kLanes);
+  }
+
+  template <Factors kFactors>
+  void transpose(Range band, Range block, float* out) const {
+    constexpr Index kEach = kFactors == kPairs ? 2 : 1;  // The numbers in a packed element.
+    const T* rows = data + (band.size() ? band.begin * depth : 0);
+    Index k = block.begin;
+    constexpr bool kWidens = std::is_same_v<T, Bfloat16> && kFactors == kFloats;
+    if constexpr (kWidens || (sizeof(T) * kEach == 4 && !std::is_same_v<T, Float16>)) {
+      constexpr Index kTaken = kWidens ? 8 : 4;
+      const Index end = band.size() == kLanes ? std::min(block.end, depth / kEach) : 0;
+      for (; k + kTaken <= end; k += kTaken, out += kTaken * kPanel) {
+        transpose_four<kWidens>(rows + k * kEach, depth, out);
+      }
+    }
+    // Other conversions and ragged edges go through a whole square.
     for (; k < block.end; k += kLanes, out += kLanes * kPanel) {
       alignas(64) float square[kLanes * kLanes], edge[4 * kPanel];
       const Index count = std::min(block.end - k, kLanes);
+      const auto read = [&](const T* from) FNRNN_LAMBDA {
+        return kFactors == kPairs ? load_pairs(from + 2 * k, depth - 2 * k) : load(from + k, count);
+      };
       for (Index i = 0; i < kLanes; ++i) {
-        store(square + i * kLanes, i < band.size() ? load(rows + i * depth + k, count) : Vec{});
+        store(square + i * kLanes, i < band.size() ? read(rows + i * depth) : Vec{});
       }
       for (Index j = 0; j < count; j += 4) {
         const bool fits = j + 4 <= count;
@@ -127,7 +157,7 @@ struct Weight : Columns {
       Vec sums[kRows][kUnits] = {};
       const auto accumulate = [&](Index k, Index lanes) FNRNN_LAMBDA {
         Vec inputs[kRows];
-        FNRNN_UNROLL for (int i = 0; i < kRows; ++i) inputs[i] = load(x[i] + k, lanes);
+        FNRNN_UNROLL for (int i = 0; i < kRows; ++i) inputs[i] = operand(load(x[i] + k, lanes));
         FNRNN_UNROLL for (int j = 0; j < kUnits; ++j) {
           const Vec weights = load(w[j] + k, lanes);
           FNRNN_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += inputs[i] * weights;
@@ -163,7 +193,8 @@ struct Weight : Columns {
       for (Index k = 0; k < depth; ++k) {
         FNRNN_UNROLL for (int j = 0; j < 4; ++j) {
           const Vec weights = load(row(k) + from[j].begin, whole ? kLanes : from[j].size());
-          FNRNN_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += splat(x[i][k]) * weights;
+          FNRNN_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] +=
+              operand(splat(x[i][k])) * weights;
         }
       }
     };

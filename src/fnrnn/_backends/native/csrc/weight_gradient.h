@@ -15,6 +15,7 @@ struct WeightGradient {
   float *weight, *bias;  // Either may be null, if nobody wants it.
   Index outputs, inputs;
   bool is_transposed;  // Then it has no bias.
+  bool rounds;         // Whether it multiplies pairs of bfloat16.
   Index entries = 0;   // Those of a lookup's table.
 
   Index weights() const { return entries ? entries * (outputs / inputs) : outputs * inputs; }
@@ -27,24 +28,34 @@ struct WeightGradient {
   // Adds the gradient from `rows` rows, or with `add` false, starts from it.
   void accumulate(InRows dy, InRows x, Index rows, bool add, float* packing, Team& team) const {
     if (is_transposed) {
-      return WeightGradient{weight, nullptr, inputs, outputs, false}.accumulate(x, dy, rows, add,
-                                                                                packing, team);
+      return WeightGradient{weight, nullptr, inputs, outputs, false, rounds}.accumulate(
+          x, dy, rows, add, packing, team);
     }
     if (!weight && !bias) return;
     if (entries) return add_to_table(dy, x, rows, add);
-    const Packed packed{packing, rows, inputs};
-    if (weight) {
-      const auto vector = [&](Index v) { return Range{v * kLanes, inputs}; };
-      team.split(packed.panels(), panel_cost(8, rows), [&](Range panels) {
-        pack_rows([&](Index k) { return x[k]; }, vector, panels, packed);
-      });
+    if constexpr (kHasPairs) {
+      if (rounds) return add_products<kPairs>(dy, x, rows, add, packing, team);
     }
-    team.split(ceil_div(outputs, kStrip), kStrip * rows * inputs, [&](Range strips) {
-      for (Index s = strips.begin; s < strips.end; ++s) run_strip(dy, packed, s * kStrip, add);
-    });
+    add_products<kFloats>(dy, x, rows, add, packing, team);
   }
 
  private:
+  template <Factors kFactors>
+  void add_products(InRows dy, InRows x, Index rows, bool add, float* packing, Team& team) const {
+    const Packed packed{packing, kFactors == kPairs ? ceil_div(rows, 2) : rows, inputs};
+    if (weight) {
+      const auto vector = [&](Index v) { return Range{v * kLanes, inputs}; };
+      team.split(packed.panels(), panel_cost(8, rows), [&](Range panels) {
+        pack_rows<kFactors>([&](Index k) { return x[k]; }, rows, vector, panels, packed);
+      });
+    }
+    team.split(ceil_div(outputs, kStrip), kStrip * rows * inputs, [&](Range strips) {
+      for (Index s = strips.begin; s < strips.end; ++s) {
+        run_strip<kFactors>(dy, rows, packed, s * kStrip, add);
+      }
+    });
+  }
+
   void add_to_table(InRows dy, InRows indices, Index rows, bool add) const {
     if (!add) clear();
     for (Index i = 0; i < rows; ++i) {
@@ -52,16 +63,20 @@ struct WeightGradient {
     }
   }
 
-  void run_strip(InRows dy, const Packed& x, Index first, bool add) const {
+  template <Factors kFactors>
+  void run_strip(InRows dy, Index rows, const Packed& x, Index first, bool add) const {
     const Index count = std::min<Index>(outputs - first, kStrip);
     alignas(64) float strip[kMaxBlockRows * kStrip];
     Vec totals[kStrip / kLanes] = {};
     const auto gather = [&](Index size) FNRNN_LAMBDA {
       for (Index k = 0; k < x.depth; ++k) {
         FNRNN_UNROLL for (int v = 0; v < kStrip / kLanes; ++v) {
-          const Vec part = load(dy[k] + first + v * kLanes, size - v * kLanes);
-          store(strip + k * kStrip + v * kLanes, part);
-          totals[v] += part;
+          const auto read = [&](Index row) FNRNN_LAMBDA {
+            const Vec part = load(dy[row] + first + v * kLanes, size - v * kLanes);
+            totals[v] += part;
+            return part;
+          };
+          store(strip + k * kStrip + v * kLanes, along_depth<kFactors>(k, rows, read));
         }
       }
     };
@@ -75,7 +90,7 @@ struct WeightGradient {
     float* out[kStrip];
     for (Index j = 0; j < count; ++j)
       columns[j] = strip + j, out[j] = weight + (first + j) * inputs;
-    multiply<kStrip>(columns, count, x, {0, x.panels()}, {out, add});
+    multiply<kFactors, kStrip>(columns, count, x, {0, x.panels()}, {out, add});
   }
 };
 

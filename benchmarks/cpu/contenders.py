@@ -38,26 +38,31 @@ def everyone(work: Workload, training: bool) -> list[Contender]:
     return contenders
 
 
-def check(contender: Contender, expected: Any) -> None:
-    """Raise unless it gives a peer's results."""
+def check(contender: Contender, expected: Any, tolerance: float = 2e-4) -> None:
+    """Raise unless it gives a peer's results. The tests hold a tighter bound, against float64."""
     for got, want in zip(contender.run(), expected, strict=True):
         want = np.asarray(want)
-        # Both sides are float32 here. The tests hold the tighter bound, against float64.
-        if not np.abs(np.asarray(got) - want).max() <= 2e-4 * np.abs(want).max():
+        if not np.abs(np.asarray(got) - want).max() <= tolerance * np.abs(want).max():
             raise AssertionError(f"{contender.library} disagrees with a peer")
 
 
 def in_jax(
     library: str, setting: str, forward: Callable, params: Any, work: Workload, training: bool
 ) -> Contender:
+    return on_arrays(library, setting, forward, work.x, params, work.dy, training)
+
+
+def on_arrays(
+    library: str, setting: str, forward: Callable, x: Any, params: Any, dy: Any, training: bool
+) -> Contender:
     """`forward(x, params)`, or its gradients."""
     if not training:
-        return compiled(library, setting, forward, work.x, params)
+        return compiled(library, setting, forward, x, params)
 
     def gradients(x: Any, params: Any, dy: Any) -> Any:
         return jax.vjp(forward, x, params)[1](dy)
 
-    return compiled(library, setting, gradients, work.x, params, work.dy)
+    return compiled(library, setting, gradients, x, params, dy)
 
 
 def our_forward(work: Workload, **options: Any) -> Callable:
@@ -82,14 +87,17 @@ def with_threads(run: Callable[[], Any]) -> Iterator[Contender]:
     return (Contender("PyTorch", f"{n} threads", partial(on, n)) for n in THREADS)
 
 
-def in_pytorch(work: Workload, training: bool) -> Iterator[Contender]:
+def in_pytorch(
+    work: Workload, training: bool, dtype: torch.dtype = torch.float32
+) -> Iterator[Contender]:
     kind = {"rnn_tanh": torch.nn.RNN, "gru": torch.nn.GRU, "lstm": torch.nn.LSTM}[work.mode]
     layer = kind(
         work.input_size, work.hidden_size, work.num_layers, bidirectional=work.bidirectional
     )
     layer.load_state_dict({name: torch.tensor(value) for name, value in work.params.items()})
-    layer.train(training)
-    x, dy = torch.tensor(work.x, requires_grad=training), torch.tensor(work.dy)
+    layer.to(dtype).train(training)
+    x = torch.tensor(work.x, dtype=dtype, requires_grad=training)
+    dy = torch.tensor(work.dy, dtype=dtype)
 
     def run() -> Any:
         if training:

@@ -83,7 +83,7 @@ def main(rounds: int) -> Iterator[Record]:
     for record in compare([Workload(mode, *shape) for shape in SHAPES for mode in GATES], rounds):
         records.append(record)
         yield record
-    for task, least_mean, least in [("training", 2.9, 1.2), ("inference", 1.9, 0.95)]:
+    for task, least_mean, least in [("training", 3.0, 1.15), ("inference", 1.9, 0.95)]:
         own = [record for record in records if record["task"] == task]
         yield from targets(task, own, least_mean, least, rounds)
         slowdown = mean(r["times"][OUR_XLA]["ms"] / r["times"][FLAX]["ms"] for r in own)

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks.cpu import cells, published_steps, report
+from benchmarks.cpu import cells, low_precision, published_steps, report
 from benchmarks.cpu.results import FLAX, LAX, OURS, UNCHANGED, Record, mean, speedups
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -15,9 +15,13 @@ _SUMMARY = [
     ("Three cells at five shapes", "Fastest", "main", ""),
     ("Twelve odd, tiny and large shapes", "Fastest", "spread", ""),
     ("Batches of 512 and 1,024", "Fastest", "batches", ""),
+    ("Large layers in bfloat16", "Our float32", "bfloat16", low_precision.FLOAT32),
+    ("The same", "PyTorch in bfloat16", "bfloat16", low_precision.PYTORCH),
+    ("Large LSTMs in float32", "ONNX Runtime in int8", "int8", ""),
     ("Deep and whole models", "Fastest", "models", ""),
     ("Thirteen cells through `scan`", f"`{LAX}`", "scan", f"(?!{_UNUSUAL})"),
     ("Four unusual ones, two of which stay with XLA", f"`{LAX}`", "scan", _UNUSUAL),
+    ("Tiny steps, 5,000 of them", f"`{LAX}`", "tiny", ""),
     ("Twelve whole steps through `scan`", f"`{LAX}`", "whole_steps", f"(?!{_PUBLISHED})"),
     ("Six more from papers", f"`{LAX}`", "whole_steps", _PUBLISHED),
     ("Eighteen models under `accelerate`", UNCHANGED, "accelerate", f"(?!{_UNUSUAL}).* 100, "),
@@ -104,6 +108,8 @@ def _summary(suites: dict[str, Record]) -> list[list[str]]:
         races = [
             r for r in suites[suite]["records"] if "case" in r and re.match(pattern, r["case"])
         ]
+        if not races:  # The machine could not run that peer.
+            continue
         own = (speedups(r for r in races if r["task"] in names) for names in _TASKS)
         rows.append(
             [label, peer, *(f"**{mean(s):.2f}×** ({min(s):.2f})" if s else "" for s in own)]

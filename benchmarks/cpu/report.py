@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.cpu.results import FLAX, LAX, OUR_XLA, OURS, UNCHANGED, Record, mean, speedups
 
-PEERS = ("PyTorch", FLAX, "Equinox", "ONNX Runtime", "JAX", UNCHANGED)
+PEERS = ("PyTorch", FLAX, "Equinox", "ONNX Runtime", "JAX", LAX, UNCHANGED, "Float32")
 
 
 def line(record: Record) -> str:

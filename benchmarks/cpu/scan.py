@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -22,7 +21,7 @@ from benchmarks.cpu.results import (
     speedups,
     task_name,
 )
-from benchmarks.cpu.timing import Contender, compiled, race
+from benchmarks.cpu.timing import Contender, race
 from benchmarks.cpu.workload import Workload, normal
 
 SHAPES = [(100, 1, 64, 128), (100, 32, 32, 64), (64, 32, 128, 256), (1000, 8, 16, 32)]
@@ -97,7 +96,5 @@ def _contender(
         states = tuple(jnp.zeros((shape[1], width)) for width in widths)
         return run(partial(step, params), states, x)[1]
 
-    if not training:
-        return compiled(library, setting, forward, x, params)
     dy = normal(*shape[:2], widths[0], seed=1)
-    return compiled(library, setting, lambda x, p, dy: jax.vjp(forward, x, p)[1](dy), x, params, dy)
+    return contenders.on_arrays(library, setting, forward, x, params, dy, training)

@@ -44,7 +44,7 @@ def relu_layer(rows, inputs, hidden):
 
 
 def own_step(subscripts, weight_shape, rows=9):
-    """The kernel gets this weight as float32. Beside it is a float32 product of the same operand."""
+    """The kernel gets this weight as float32. A float32 product has the same operand."""
     width = np.prod(weight_shape[::2]) if len(weight_shape) == 3 else weight_shape[0]
     h, d_final, w, v = draw((rows, width), (rows, width), weight_shape, (width, width))
 

@@ -88,7 +88,8 @@ def test_bfloat16_products(command, monkeypatch, name):
     monkeypatch.setenv("FNRNN_NUM_THREADS", "3")
     with drivers.serving(command) as driver:
         assert "portable_bf16" in driver.bfloat16_sets
-        for driver.instruction_set in driver.bfloat16_sets:
+        for instruction_set in driver.bfloat16_sets:
+            driver.instruction_set = instruction_set
             pairs.PROBLEMS[name]()
     assert driver.helpers
 

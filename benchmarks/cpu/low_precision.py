@@ -1,12 +1,10 @@
 """The suites of large layers in bfloat16, and against ONNX Runtime's int8."""
 
 import itertools
-import os
 import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +23,6 @@ from fnrnn._backends import library
 
 SHAPES = [(128, 32, 128, 256), (35, 20, 650, 650), (32, 64, 1024, 1024)]
 FLOAT32, PYTORCH, INT8 = "Float32", "PyTorch", "ONNX Runtime"
-_IN_HARDWARE = "avx512_bf16"
 
 
 def bfloat16(rounds: int) -> Iterator[Record]:
@@ -34,15 +31,13 @@ def bfloat16(rounds: int) -> Iterator[Record]:
     PyTorch is a peer only on a processor with bfloat16 products. On others it is many times slower
     than in float32.
     """
-    has_products = _IN_HARDWARE in library.load().bfloat16_sets
+    has_products = "avx512_bf16" in library.load().bfloat16_sets
     records: dict[str, list[Record]] = {FLOAT32: [], PYTORCH: []}
     for shape, mode, training in itertools.product(SHAPES, GATED, (True, False)):
         work = Workload(mode, *shape)
         wide = contenders.ours(work, training, FLOAT32)
-        everyone = [_in_bfloat16(work, training, name) for name in _sets(has_products)]
-        for contender in everyone:
-            contenders.check(contender, wide.run(), tolerance=2**-5)
-        everyone.append(wide)
+        everyone = [_in_bfloat16(work, training), wide]
+        contenders.check(everyone[0], wide.run(), tolerance=2**-5)
         if has_products:
             everyone += contenders.in_pytorch(work, training, torch.bfloat16)
         # The two times of ours can be so close that three turns do not tell their ratio.
@@ -60,17 +55,10 @@ def bfloat16(rounds: int) -> Iterator[Record]:
         yield at_least(0.9, "bfloat16 over PyTorch's: worst speed-up", min(ratios))
 
 
-def _sets(has_products: bool) -> list[str]:
-    default = library.load().instruction_sets[0]
-    return [default, _IN_HARDWARE] if has_products else [default]
-
-
-def _in_bfloat16(work: Workload, training: bool, instruction_set: str) -> Contender:
+def _in_bfloat16(work: Workload, training: bool) -> Contender:
     arrays = work.x, list(work.params.values()), work.dy
     arrays = jax.tree.map(lambda array: array.astype(jnp.bfloat16), arrays)
-    forward = contenders.our_forward(work)
-    with mock.patch.dict(os.environ, FNRNN_INSTRUCTION_SET=instruction_set):
-        return contenders.on_arrays(OURS, instruction_set, forward, *arrays, training)
+    return contenders.on_arrays(OURS, "", contenders.our_forward(work), *arrays, training)
 
 
 def int8(rounds: int) -> Iterator[Record]:

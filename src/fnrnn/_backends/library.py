@@ -32,12 +32,14 @@ class Library(NamedTuple):
     """A loaded kernel.
 
     Attributes:
-        instruction_sets: Those that this processor runs, best first. They multiply in float32.
-        bfloat16_sets: Those that multiply bfloat16 as it is, and run only if they are asked for.
+        best_set: The instruction set that suits this processor best.
+        instruction_sets: Those that it runs and that multiply in float32, best first.
+        bfloat16_sets: Those that multiply bfloat16 as it is. In float32, each is one of the above.
     """
 
     exports: ctypes.CDLL
     path: Path
+    best_set: str
     instruction_sets: tuple[str, ...]
     bfloat16_sets: tuple[str, ...]
     opcodes: tuple[str, ...]
@@ -69,7 +71,7 @@ def load() -> Library | str:
     exports.fnrnn_scratch_floats.argtypes = [ctypes.c_char_p, words, ctypes.c_int64]
     exports.fnrnn_scratch_floats.restype = ctypes.c_int64
     sets, opcodes = map(_listed, lists)
-    return Library(exports, path, *by_products(sets), opcodes)
+    return Library(exports, path, sets[0], *by_products(sets), opcodes)
 
 
 def by_products(sets: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -1,5 +1,7 @@
 """The instruction sets that multiply bfloat16 as it is. Every processor runs the portable one."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,10 +22,14 @@ def in_pairs(request, monkeypatch):
     monkeypatch.setenv("FNRNN_INSTRUCTION_SET", request.param)
 
 
-def test_none_is_the_default(monkeypatch):
+def test_the_default_has_them_only_where_they_are_faster(monkeypatch):
     monkeypatch.delenv("FNRNN_INSTRUCTION_SET", raising=False)
     assert "portable_bf16" in SETS
-    assert kernel_info().instruction_set not in SETS
+    info = Path("/proc/cpuinfo")
+    words = set(info.read_text().split()) if info.exists() else set()
+    is_faster = {"AuthenticAMD", "avx512_bf16"} <= words
+    expected = "avx512_bf16" if is_faster else library.load().instruction_sets[0]
+    assert kernel_info().instruction_set == expected
 
 
 @pytest.mark.usefixtures("in_pairs")

@@ -29,7 +29,7 @@ def kernel_info() -> KernelInfo:
     if isinstance(library, str):
         return KernelInfo(None, threads.count(), None, library)
     names = (*library.instruction_sets, *library.bfloat16_sets)
-    name = os.environ.get("FNRNN_INSTRUCTION_SET") or names[0]
+    name = os.environ.get("FNRNN_INSTRUCTION_SET") or library.best_set
     if name not in names:
         raise ValueError(
             f"FNRNN_INSTRUCTION_SET must be one of {', '.join(names)} "

@@ -46,29 +46,37 @@ struct InstructionSet {
   }
 };
 
-// The first is the default. Those with pairs come last: one emulates them, and the other has not
-// yet been run on a processor that has its instructions.
+// The best first.
 const std::vector<InstructionSet>& runnable() {
   static const auto sets = [] {
-    std::vector<InstructionSet> plain, with_pairs;
-    const auto add = [&](const Variant& variant, bool runs_pairs) {
-      plain.push_back({variant.name, &variant, false});
-      if (runs_pairs && variant.name_with_pairs)
-        with_pairs.push_back({variant.name_with_pairs, &variant, true});
+    std::vector<InstructionSet> found;
+    const auto add = [&](const Variant& variant) {
+      found.push_back({variant.name, &variant, false});
+    };
+    const auto add_with_pairs = [&](const Variant& variant) {
+      if (variant.name_with_pairs) found.push_back({variant.name_with_pairs, &variant, true});
     };
 #if defined(FNRNN_X86_VARIANTS)
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512bw");
-    if (avx2 && avx512) add(avx512::kVariant, has_avx512_bf16());
-    if (avx2) add(avx2::kVariant, false);
+    if (avx2 && avx512) {
+      // AMD's processors multiply pairs at twice the rate of floats. Recent Xeons are reported to
+      // take twice as long for them.
+      const bool is_amd = __builtin_cpu_is("amd");
+      if (has_avx512_bf16() && is_amd) add_with_pairs(avx512::kVariant);
+      add(avx512::kVariant);
+      if (has_avx512_bf16() && !is_amd) add_with_pairs(avx512::kVariant);
+    }
+    if (avx2) add(avx2::kVariant);
 #endif
-    add(FNRNN_BASELINE::kVariant, true);
+    add(FNRNN_BASELINE::kVariant);
+    add_with_pairs(FNRNN_BASELINE::kVariant);
 #if defined(FNRNN_LANES16)
-    add(lanes16::kVariant, true);
+    add(lanes16::kVariant);
+    add_with_pairs(lanes16::kVariant);
 #endif
-    plain.insert(plain.end(), with_pairs.begin(), with_pairs.end());
-    return plain;
+    return found;
   }();
   return sets;
 }

@@ -52,7 +52,8 @@ def _forward(
         return xla.forward(_for(layer, member), inputs.promoted(), save)
 
     def call(kernel: Kernel, member: Member, inputs: Inputs) -> tuple[Outputs, Saved]:
-        if not required and kernel.is_slower(_for(layer, member), inputs, False):
+        results = (*program.after, *program.outputs, *(program.saved if save else ()))
+        if not required and kernel.is_slower(_for(layer, member), inputs, results, False):
             return portable(member, inputs)
         return kernel.forward(_for(layer, member), inputs, save)
 
@@ -249,7 +250,9 @@ def backward(
 
     def call(kernel: Kernel, member: Member, operands: PyTree) -> Leaves:
         learns = any(jax.tree.leaves(flags.weights))
-        if not required and kernel.is_slower(_for(layer, member), operands[0], learns):
+        step = layer.program.backward(d_out.live, layer.dead_states)
+        results = (*step.d_before, *step.d_sequences, *step.d_invariants, *step.d_products)
+        if not required and kernel.is_slower(_for(layer, member), operands[0], results, learns):
             return portable(member, operands)
         return only_wanted(kernel.backward(_for(layer, member), flags, *operands))
 

@@ -9,7 +9,7 @@ from jax import Array
 from fnrnn._cells.cell import Arrays
 from fnrnn._engine.primitive import Target
 from fnrnn._engine.problem import Inputs, Layer, Outputs, Saved
-from fnrnn._program.program import Program
+from fnrnn._program.program import Program, Views
 
 
 class Kernel(NamedTuple):
@@ -23,8 +23,8 @@ class Kernel(NamedTuple):
             each gradient that is wanted.
         gelu: Gives GELU or its gradient, if the kernel can.
         is_automatic: Whether `auto` picks it.
-        is_slower: Whether `auto` should leave a pass to `xla`, given whether that pass computes
-            the weights' gradients.
+        is_slower: Whether `auto` should leave a pass to `xla`, given what each of its steps
+            computes, and whether it computes the weights' gradients.
     """
 
     target: Target
@@ -33,4 +33,4 @@ class Kernel(NamedTuple):
     backward: Callable[[Layer, Inputs, Inputs, Arrays, Saved, Outputs], Inputs]
     gelu: Callable[..., Array] | None = None
     is_automatic: bool = True
-    is_slower: Callable[[Layer, Inputs, bool], bool] = lambda *_: False
+    is_slower: Callable[[Layer, Inputs, Views, bool], bool] = lambda *_: False

@@ -80,8 +80,8 @@ def combined(choices: Collection[Choice | Verdict]) -> Choice:
 def _of_routes(site: Site, platform: str) -> tuple[Choice, list[Cause]]:
     choice = combined([route.choice(platform) for route in site.routes])
     name = choice.implementation
-    # A kernel hands a single step back to XLA, if that is faster. Only lowering shows it.
-    if site.length == 1 and name in _kernels(platform) and not _calls_a_kernel(site, platform):
+    # A kernel hands very little work back to XLA, if that is faster. Only lowering shows it.
+    if name in _kernels(platform) and not _calls_a_kernel(site, platform):
         others = {other: text for other, text in choice.declined.items() if other != "xla"}
         return Choice("xla", others | {name: _TOO_LITTLE}), [Cause(_TOO_LITTLE)]
     reasons = (cause for route in site.routes for cause in _causes(route, platform))

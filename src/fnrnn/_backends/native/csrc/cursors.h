@@ -99,12 +99,12 @@ class Cursors {
           return first + group.rows[v.i].index * width;
         });
       } else if (kind == kBefore) {
-        fill([&, s = *c.state](Visit v) {
+        fill([group, s = *c.state, this](Visit v) {
           if (!restarts_ || !restarts_[v.position]) return after(s, group, v.i, v.step - 1);
           return s.reset ? s.of(group.rows[v.i], s.reset) : zeros_;
         });
       } else if (kind == kCarried) {
-        fill([&, s = *c.state](Visit v) { return d_after(s, group, v.i, v.step); });
+        fill([group, s = *c.state, this](Visit v) { return d_after(s, group, v.i, v.step); });
       } else {
         fill([s = *c.state](Visit v) { return s.passed[v.step & 1][v.i]; });
       }

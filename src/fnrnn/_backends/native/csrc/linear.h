@@ -26,6 +26,8 @@ class Linear {
         adds_(m.adds),
         entries_(m.entries),
         reading_(choose_reading(p, plan, is_hoisted)) {
+    constexpr Index kPartFloats = 64 << 10;
+    cached_parts_ = std::max<Index>(std::min(packed_.floats() / kPartFloats, bands() / grain()), 1);
     if (reading_ == kPacked && plan.defers_blocks && m.d_weight != kNone) {
       packed_.borrow(p.floats(m.d_weight, m.first));
     }
@@ -36,6 +38,10 @@ class Linear {
   // A lookup is too little work to divide.
   Index bands() const { return reading_ == kLookup ? 1 : ceil_div(columns_.units, kPanel); }
   Index band_cost(Index rows) const { return columns_.gates * panel_cost(rows, packed_.depth); }
+  // The fewest bands that are worth a task. Each task reads all of `x`, and may have to round it.
+  Index grain() const { return ceil_div(rounds_ ? 8 : 4, columns_.gates); }
+  // Into how many parts to cut it, so that an L2 cache holds a few of them.
+  Index cached_parts() const { return cached_parts_; }
   Index preparing_cost() const { return reading_ == kPacked ? band_cost(8) : 0; }
 
   // Must have covered a band before `apply` does.
@@ -54,9 +60,20 @@ class Linear {
     });
   }
 
-  void apply(InRows x, Index rows, Range bands, OutRows out) const {
-    if (reading_ == kLookup) return look_up(x, rows, out);
+  FNRNN_INLINE void apply(InRows x, Index rows, Range bands, OutRows out) const {
     const Range panels = panels_of(bands);
+    if (reading_ == kPacked && !rounds_ && is_one_sweep(rows, packed_))
+      return multiply_few(x, rows, packed_, panels, {out, adds_, bias_});
+    apply_to_panels(x, rows, panels, out);
+  }
+
+ private:
+  // From a packed copy, from a panel at a time that is packed in L1, as the weight lies, or
+  // only the entries that are asked for.
+  enum Reading { kPacked, kStreamed, kDirect, kLookup };
+
+  void apply_to_panels(InRows x, Index rows, Range panels, OutRows out) const {
+    if (reading_ == kLookup) return look_up(x, rows, out);
     if constexpr (kHasPairs) {
       if (reading_ == kPacked && rounds_)
         return multiply_rounded(x, rows, depth_, packed_, panels, {out, adds_, bias_});
@@ -65,11 +82,6 @@ class Linear {
     if (reading_ == kStreamed) return stream(x, rows, panels, out);
     with_weight([&](const auto& w) { w.multiply(x, rows, panels, {out, adds_, bias_}); });
   }
-
- private:
-  // From a packed copy, from a panel at a time that is packed in L1, as the weight lies, or
-  // only the entries that are asked for.
-  enum Reading { kPacked, kStreamed, kDirect, kLookup };
 
   Reading choose_reading(const Problem& p, const Plan& plan, bool is_hoisted) const {
     if (entries_ && !p.backward) return kLookup;
@@ -144,6 +156,7 @@ class Linear {
   bool has_units_last_, adds_;
   Index entries_;
   Reading reading_;
+  Index cached_parts_;
 };
 
 }  // namespace fnrnn::FNRNN_ISA

@@ -60,9 +60,7 @@ class Machine {
         share_stage(products, code, stage.units, entry, rows, is_odd, team);
         continue;
       }
-      for (Index i = products.begin; i < products.end; ++i) {
-        multiply(i, entry, rows, Range{0, linears_[i].bands()});
-      }
+      for (Index i = products.begin; i < products.end; ++i) multiply_alone(i, entry, rows, is_odd);
       execute(code, entry, {0, rows}, {}, 0);
     }
   }
@@ -72,7 +70,7 @@ class Machine {
     if (!linear.bands()) return;
     team.split(
         linear.bands(), linear.band_cost(rows),
-        [&](Range bands) { multiply(product, entry, rows, bands); }, descends);
+        [&](Range bands) { multiply(product, entry, rows, bands); }, descends, linear.grain());
   }
 
   Reference find(Operand operand) const {
@@ -151,7 +149,11 @@ class Machine {
       return team.split(rows, cost, [&](Range share) { execute(code, entry, share, {}, 0); });
     }
     cost = cost / units * kPanel * rows;
-    for (Index i = products.begin; i < products.end; ++i) cost += linears_[i].band_cost(rows);
+    Index grain = 1;
+    for (Index i = products.begin; i < products.end; ++i) {
+      cost += linears_[i].band_cost(rows);
+      grain = std::max(grain, linears_[i].grain());
+    }
     team.split(
         ceil_div(units, kPanel), cost,
         [&](Range bands) {
@@ -159,7 +161,13 @@ class Machine {
           const Range band{bands.begin * kPanel, std::min(bands.end * kPanel, units)};
           execute(code, entry, {0, rows}, band, units);
         },
-        is_odd);
+        is_odd, grain);
+  }
+
+  FNRNN_INLINE void multiply_alone(Index product, Index entry, Index rows, bool descends) const {
+    const Index bands = linears_[product].bands(), parts = linears_[product].cached_parts();
+    if (parts == 1 || !descends) return multiply(product, entry, rows, Range{0, bands});
+    for (Index part = parts; part--;) multiply(product, entry, rows, share(bands, part, parts));
   }
 
   void multiply(Index product, Index entry, Index rows, Range bands) const {

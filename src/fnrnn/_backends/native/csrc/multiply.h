@@ -186,6 +186,22 @@ void multiply(InRows a, Index rows, const Packed& b, Range panels, const Destina
   });
 }
 
+inline bool is_one_sweep(Index rows, const Packed& b) {
+  return rows <= kTileRows && b.depth <= kMaxDepth && !b.borrowed;
+}
+
+// The same if it `is_one_sweep`. To plan a tiny product would take longer than to compute it.
+FNRNN_INLINE void multiply_few(InRows a, Index rows, const Packed& b, Range panels,
+                               const Destination& c) {
+  const Sweep s{{0, b.depth}, b.data, b.columns, c.add, c.bias};
+  const auto ahead = reinterpret_cast<const char*>(b.data + (panels.begin + 1) * b.depth * kPanel);
+  with_rows<kTileRows>(rows, [&](auto fixed) FNRNN_LAMBDA {
+    constexpr Index kPace = kPanel * sizeof(float);
+    if (panels.size() == 1) return sweep<kFloats, 1, fixed, 1>(a, s, panels, c.rows, ahead, kPace);
+    sweep<kFloats, 1, fixed>(a, s, panels, c.rows, ahead, kPace);
+  });
+}
+
 // The same for a `b` that holds pairs, and rows of `depth` floats, which it rounds to pairs.
 // Not inlined, since its frame would weigh on every small step.
 template <Factors kFactors = kPairs>

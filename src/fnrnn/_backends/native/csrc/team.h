@@ -46,13 +46,13 @@ class Team {
   // Calls `task(range)` on ranges that cover `total` items, where one item takes about `cost`
   // multiply-adds. Too little work stays on the calling thread. Much work is cut finer than the
   // team, so that a fast core can take over from a slow or busy one. With `descends`, each member
-  // takes its own pieces from the last to the first.
+  // takes its own pieces from the last to the first. It cuts no finer than `grain` items.
   template <class Task>
-  void split(Index total, Index cost, const Task& task, bool descends = false) {
+  void split(Index total, Index cost, const Task& task, bool descends = false, Index grain = 1) {
     if (size_ == 1) return task(Range{0, total});
     const Index work = total * cost, members = std::min({size_, total, work / kLeastTaskCost});
     if (members <= 1) return task(Range{0, total});
-    const Index most = std::min(total / members, kMostPieces);
+    const Index most = std::clamp<Index>(total / members / grain, 1, kMostPieces);
     const Index pieces = std::clamp<Index>(work / members / kLeastPieceCost, 1, most);
     const auto piece = [&task, total, pieces, descends, all = members * pieces](Index i) {
       task(share(total, descends ? i + pieces - 1 - 2 * (i % pieces) : i, all));

@@ -16,10 +16,12 @@ class Buffers:
     """The names of a call's arguments and results, and of those that only other calls have.
 
     Any other name is a mistake. Taken for an absent buffer, it would lose a bias or a gradient.
+    The `halves` are the sequences that are given in bfloat16.
     """
 
     present: tuple[str, ...]
     absent: frozenset[str]
+    halves: frozenset[str] = frozenset()
 
     def number(self, name: str | None) -> int:
         if name is None or name in self.absent:
@@ -165,7 +167,8 @@ def encode(
     described, constants = [], []
     for t in tables:
         index = len(constants) if t.constants else t.index
-        described.append(words([t.kind, t.width, t.gates, index, t.stride, t.offset, t.is_fetched]))
+        flags = t.is_fetched, t.index in buffers.halves
+        described.append(words([t.kind, t.width, t.gates, index, t.stride, t.offset, *flags]))
         constants += [[bits] for bits in t.constants]
     lists = (states, described, products, stages, instructions, operands, constants)
     encoded = words([reverse, restarts, len(code.hoisted)])

@@ -50,7 +50,11 @@ def backward(
     """The kernel's `xla.backward`. It computes only the gradients that `wanted` holds."""
     count = len(layer.reverse)
     like: Inputs = jax.tree.map(lambda flag, array: array if flag else None, wanted, inputs)
-    arguments = {"output": ys, "d_output": d_out.ys, "d_final": d_out.states}
+    dys = d_out.ys
+    if layer.built_in and inputs.xs[0].dtype == jnp.bfloat16:
+        # The user's output is bfloat16, so XLA can cancel this with the gradient's widening.
+        dys = jax.tree.map(lambda dy: dy.astype(jnp.bfloat16), dys)
+    arguments = {"output": ys, "d_output": dys, "d_final": d_out.states}
     # The directions may run at once, so each has its own gradients of what they share.
     types = {"d_sequence": (like.xs,) * count, "d_invariant": (like.invariants,) * count}
     types |= {"last": inputs.states, "d_reset": _or_absent(like.reset_states, inputs.states)}
@@ -118,13 +122,15 @@ def _call(
     dtype = next((weight.dtype for weight in jax.tree.leaves(stored["weight"])), jnp.float32)
     arguments = _named(stored | {"bias": jax.tree.map(_widen, stored["bias"])})
     shared = len(arguments) if layer.shares_weights else 0
-    arguments |= _named(jax.tree.map(_widen, {**of_inputs, **others}))
+    sequences = _named({"sequence": inputs.xs, "d_output": others.get("d_output")})
+    halves = {name: array for name, array in sequences.items() if array.dtype == jnp.bfloat16}
+    arguments |= _named(jax.tree.map(_widen, {**of_inputs, **others})) | halves
     steps = layer.repeats * layer.members * len(layer.reverse) * math.prod(leading_shape)
     arguments |= _ballast(inputs.xs[0], steps * _cost(layer.program))
     types = {name: jax.ShapeDtypeStruct(a.shape, jnp.float32) for name, a in _named(like).items()}
     slots = jax.tree.leaves_with_path([stored | of_inputs | dict(others), dict(like)], _is_none)
     absent = frozenset(_name(path[1:]) for path, array in slots if array is None)
-    buffers = Buffers((*arguments, *types), absent)
+    buffers = Buffers((*arguments, *types), absent, frozenset(halves))
     words = [  # The `Shape` of problem.h
         layer.members,
         math.prod(leading_shape[:axis]),

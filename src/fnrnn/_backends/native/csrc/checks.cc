@@ -100,14 +100,16 @@ class Checker {
     require(within(t.kind, 0, kConstant) && within(t.width, 1, kMaxWidth) &&
                 within(t.gates, t.kind < kBlock, t.kind < kBlock ? 1 : kMaxGates) &&
                 (t.kind != kConstant || t.gates <= 1) && (t.gates || t.width == 1) &&
-                (!t.is_fetched || t.kind == kSequence),
+                within(t.is_half, 0, 1) && (!(t.is_fetched || t.is_half) || t.kind == kSequence),
             "a table is out of range");
     count(static_cast<double>(p_.positions()) * static_cast<double>(t.extent()));
     if (t.kind == kSequence) {
       require(within(t.stride, 1, kMaxWidth) && within(t.offset, 0, t.stride - t.width),
               "a table lies outside its sequence");
       count(static_cast<double>(p_.positions()) * static_cast<double>(t.stride));
-      buffer(t.index, p_.positions() * t.stride, kRead);
+      buffer(t.index, p_.positions() * t.stride, kRead,
+             t.is_half ? Type::kBfloat16 : Type::kFloat32);
+      require(!t.is_half || !p_.arguments || !p_.is_result(t.index), "a result is not float32");
     } else if (t.kind == kRow) {
       buffer(t.index, p_.rows() * t.width, kRead);
     } else if (t.kind < kBlock) {
@@ -162,7 +164,8 @@ class Checker {
     optional(s.d_reset, size, kWrite);
     if (p_.backward || s.d_final != kNone) buffer(s.d_final, size, kRead);
     if (p_.backward || s.home.table != kNone) {
-      require(check(s.home, s.width, kRead).kind == kSequence, "a state's home is no sequence");
+      const Table& home = check(s.home, s.width, kRead);
+      require(home.kind == kSequence && !home.is_half, "a state's home is no sequence of floats");
     }
   }
 

@@ -46,9 +46,13 @@ class Cursors {
     for (Index index = 0; index < program.tables.size; ++index) {
       const Table& t = program.tables[index];
       if (t.kind >= kBlock) continue;
-      Cursor& c = cursors[cursors_.size++] = {&t, tables[index], nullptr, nullptr, false};
+      Cursor& c = cursors[cursors_.size++] = {&t, tables[index], nullptr, nullptr, nullptr, false};
       if (t.kind > kRow) c.state = &states_[t.index];
       if (t.kind > kRow) continue;
+      if (t.is_half) {
+        c.halves = static_cast<const Bfloat16*>(p.data(t.index)) + t.offset;
+        continue;
+      }
       c.first = p.floats(t.index, t.kind == kSequence ? t.offset : 0);
       c.is_result = p.is_result(t.index);
     }
@@ -90,7 +94,12 @@ class Cursors {
         for (Index n = 0; n < size; ++n) entries[n] = address(visits[n]);
       };
       const Kind kind = Kind(c.table->kind);
-      if (kind == kSequence) {
+      if (c.halves) {
+        for (Index n = 0; n < size; ++n) {
+          widen(c.entries[entry + n], c.halves + visits[n].position * c.table->stride,
+                c.table->width);
+        }
+      } else if (kind == kSequence) {
         fill([first = c.first, stride = c.table->stride](Visit v) {
           return first + v.position * stride;
         });
@@ -130,11 +139,18 @@ class Cursors {
   }
 
  private:
+  // `to` has room for whole vectors.
+  static void widen(float* to, const Bfloat16* from, Index count) {
+    for_each_vector({0, count}, [&](Index i, Index lanes)
+                                    FNRNN_LAMBDA { store(to + i, load(from + i, lanes)); });
+  }
+
   struct Cursor {
     const Table* table;
     float** entries;
     const StateMemory* state;
     float* first;
+    const Bfloat16* halves;  // In place of `first`.
     bool is_result;
   };
 

@@ -94,11 +94,19 @@ void advise_huge_pages([[maybe_unused]] const Buffers& buffers) {
 #if defined(MADV_HUGEPAGE)
   constexpr Index kHugePage = 2 << 20;
   const Index page = sysconf(_SC_PAGESIZE);
+  std::vector<Range> runs;
   for (const auto& [name, buffer] : buffers) {
-    if (buffer.bytes() < kHugePage) continue;
-    // Rounded inwards, since what lies around a buffer may not be ours.
     const auto address = reinterpret_cast<std::intptr_t>(buffer.data);
-    const Index first = round_up(address, page), end = (address + buffer.bytes()) / page * page;
+    if (buffer.bytes() >= kHugePage / 8) runs.push_back({address, address + buffer.bytes()});
+  }
+  std::sort(runs.begin(), runs.end(), [](Range a, Range b) { return a.begin < b.begin; });
+  for (auto next = runs.begin(); next != runs.end();) {
+    // XLA lays its temporaries side by side, and a huge page may lie across several.
+    Range run = *next++;
+    while (next != runs.end() && next->begin - run.end < page) run.end = next++->end;
+    if (run.size() < kHugePage) continue;
+    // Rounded inwards, since what lies around a buffer may not be ours.
+    const Index first = round_up(run.begin, page), end = run.end / page * page;
     madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
   }
 #endif

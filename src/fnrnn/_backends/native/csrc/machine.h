@@ -41,7 +41,7 @@ class Machine {
     for (Index i = 0; i < program.tables.size; ++i) {
       const Table& t = program.tables[i];
       const bool is_far = t.width >= kCacheLine && p.positions() * t.width > kCachedFloats;
-      if (t.is_fetched && is_far)
+      if (t.is_fetched && is_far && !t.is_half)
         fetched[fetched_.size++] = {tables_[i], t.width, positions * t.stride};
     }
   }
@@ -120,6 +120,7 @@ class Machine {
     const Index tile = shares_rows && plan.splits_units && plan.threads > 1 ? 0 : tile_rows_;
     return arena.fill(program_->tables.size, [&](Index index) {
       const Table& t = program_->tables[index];
+      if (t.is_half) return arena.take_rows(capacity, floats(t));
       if (t.kind < kBlock) return arena.take<float*>(capacity);
       const Index rows = t.kind == kBlock ? capacity : plan.group_rows;
       float** table =

@@ -38,7 +38,7 @@ struct Work {
       if (!is_hoisted) units = std::max(units, width);
     }
     for (const Table& table : program.tables)
-      block_floats += (table.kind == kBlock) * table.extent();
+      block_floats += (table.kind == kBlock || table.is_half) * table.extent();
     gates = std::max({gates, step_gates, Index{1}});
     // A gate's activation costs about as much as 32 multiply-adds.
     for (const Instruction& op : program.instructions) {

@@ -43,6 +43,8 @@ struct Table {
   Index gates;
   Index index, stride, offset;
   Index is_fetched;  // Whether earlier steps' rows are worth fetching early.
+  // Whether it is an argument's sequence in bfloat16. A block's rows are then widened into scratch.
+  Index is_half;
 
   Index extent() const { return gates * width; }
 };

@@ -83,6 +83,24 @@ def test_half_weights(run_in_driver, case, dtype):
         check(result)
 
 
+def test_bfloat16_sequences(run_in_driver):
+    """The kernel widens a block's rows itself. In float32 it must give the same, once rounded."""
+    case = Case("gru", 23, 13, 21, 37, batch_first=True, **FEATURES)
+    (x, h, params), _, (dy, _) = oracle.draw(case)
+    halves = jax.tree.map(lambda array: array.astype(jnp.bfloat16), (x, params, dy))
+
+    def gradients(x, params, dy):
+        layer = oracle.function(case, "native")
+        y, vjp = jax.vjp(lambda x, params: layer(x, h, params)[0], x, params)
+        return y, vjp(dy)
+
+    def both(halves):
+        return gradients(*halves), gradients(*jax.tree.map(jnp.float32, halves))
+
+    for half, wide in run_in_driver(both, halves):
+        oracle.assert_close(half, wide, pairs.EPSILON)
+
+
 @pytest.mark.parametrize("name", pairs.PROBLEMS)
 def test_bfloat16_products(command, monkeypatch, name):
     monkeypatch.setenv("FNRNN_NUM_THREADS", "3")

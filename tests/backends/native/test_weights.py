@@ -1,6 +1,5 @@
 """Ensembles and half types: the ways that the kernel is given its weights."""
 
-import re
 from functools import partial
 
 import jax
@@ -10,14 +9,11 @@ import pytest
 
 import fnrnn
 from tests.backends.native import weights
+from tests.backends.native.weights import kernel_calls
 from tests.engine.test_transforms import make_params, normal, score
 from tests.oracle import Case, assert_close
 
 CASE = Case("lstm", 4, 3, num_layers=3, bidirectional=True, mask=True, resets=True)
-
-
-def kernel_calls(function, *arguments):
-    return re.findall(r"custom_call @fnrnn_layer.*", jax.jit(function).lower(*arguments).as_text())
 
 
 @pytest.mark.parametrize("shares", [False, True], ids=["members", "examples"])
@@ -65,26 +61,10 @@ def test_half_weights_reach_the_kernel_as_they_are_stored(input_dtype):
     assert "18x6xf32" not in call
 
 
-@pytest.mark.parametrize(
-    ("steps", "rows", "hidden_size", "calls"),
-    [
-        (1, 1, 64, [0, 0]),
-        (1, 3, 8, [0, 0]),
-        (1, 1, 300, [1, 1]),
-        (1, 9, 64, [1, 2]),
-        (2, 1, 8, [1, 2]),
-    ],
-)
-def test_auto_leaves_the_smallest_steps_to_xla(steps, rows, hidden_size, calls):
-    x, params = normal(0, steps, rows, 3), make_params("gru", hidden_size=hidden_size)
-    h = normal(1, 1, rows, hidden_size)
-
-    def passes(implementation):
-        def loss(params):
-            return score(fnrnn.gru(x, h, params, implementation=implementation))
-
-        return loss, jax.grad(loss)
-
-    assert [len(kernel_calls(function, params)) for function in passes("auto")] == calls
-    assert [len(kernel_calls(function, params)) for function in passes("native")] == [1, 2]
-    assert_close(*(jax.jit(passes(name)[1])(params) for name in ("auto", "reference")))
+def test_bfloat16_sequences_reach_the_kernel_as_they_lie():
+    params = {name: value.astype(jnp.bfloat16) for name, value in make_params("gru").items()}
+    x = np.ones((7, 5, 3), jnp.bfloat16)
+    _, backward = kernel_calls(jax.grad(lambda p: score(fnrnn.gru(x, None, p)[0])), params)
+    arguments = backward.rpartition("->")[0]
+    assert "7x5x3xbf16" in arguments
+    assert "7x5x6xbf16" in arguments

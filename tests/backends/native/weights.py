@@ -1,5 +1,6 @@
 """Ensembles and half types as problems, with their results from PyTorch in float64."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -59,3 +60,7 @@ def halves(case, dtype, implementation="native"):
         assert_close(results[1][2], gradients[2], jax.numpy.finfo(dtype).eps)
 
     return lambda: run(x, hx, params), check
+
+
+def kernel_calls(function, *arguments):
+    return re.findall(r"custom_call @fnrnn_layer.*", jax.jit(function).lower(*arguments).as_text())

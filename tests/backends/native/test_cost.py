@@ -61,6 +61,7 @@ def loss_of(step, scan, w, xs):
         (markov_filter, 101, 1, 4, [0, 0]),
         (markov_filter, 101, 3, 5, [0, 1]),
         (markov_filter, 101, 1, 12, [1, 2]),
+        (markov_filter, 101, 2, 8, [1, 2]),
         (markov_filter, 101, 9, 4, [1, 2]),
         (markov_filter, 9, 1, 4, [1, 2]),
         (tanh_rnn, 101, 2, 5, [0, 0]),

@@ -18,6 +18,8 @@ _CALL_COST = 16 << 10
 _TINY_FLOATS = 264
 # Such a loop hardly uses vectors, so from this many weights on the kernel is faster even so.
 _TINY_WEIGHTS = 100
+# For several rows, XLA calls a library if a product has an axis this long. Its loop is then slow.
+_LIBRARY_AXIS = 8
 # With fewer steps, either loop takes less time than the call, and the kernel compiles sooner.
 _LEAST_STEPS = 64
 
@@ -47,17 +49,19 @@ def _is_small_step(layer: Layer, rows: int, weights: int, learns: bool) -> bool:
 
 
 def _is_tiny_loop(layer: Layer, inputs: Inputs, rows: int, results: Views) -> bool:
-    """It estimates the floats that XLA reads and writes in a step that computes `results`."""
-    program, weights = layer.program, 0
+    """Whether XLA makes one quick function of a loop whose steps compute `results`."""
+    program, nodes = layer.program, order(results)
+    matrices = [program.matrices[n.detail] for n in nodes if n.op in ("product", "transposed")]
+    if rows > 1 and any(max(rows, m.inputs, m.outputs) >= _LIBRARY_AXIS for m in matrices):
+        return False
     in_row = 2 * sum(view.width for view in results)
     if any(mask is not None for mask in (inputs.lengths, inputs.mask, inputs.restarts)):
         in_row += 3 * sum(program.states)
-    for node in order(results):
+    for node in nodes:
         is_fused = node.op in OPERATIONS
         in_row += node.width + (0 if is_fused else sum(arg.width for arg in node.args))
-        if node.op in ("product", "transposed"):
-            weights += program.matrices[node.detail].cost
         if node.op == "product" and inputs.weights[0][node.detail].bias is not None:
             in_row += 2 * node.width
+    weights = sum(matrix.cost for matrix in matrices)
     floats = layer.members * len(layer.reverse) * (weights + rows * in_row)
     return floats < _TINY_FLOATS and weights < _TINY_WEIGHTS

@@ -250,7 +250,7 @@ def backward(
 
     def call(kernel: Kernel, member: Member, operands: PyTree) -> Leaves:
         learns = any(jax.tree.leaves(flags.weights))
-        step = layer.program.backward(d_out.live, layer.dead_states)
+        step = layer.program.backward(operands[-1].live, layer.dead_states)
         results = (*step.d_before, *step.d_sequences, *step.d_invariants, *step.d_products)
         if not required and kernel.is_slower(_for(layer, member), operands[0], results, learns):
             return portable(member, operands)

@@ -119,9 +119,9 @@ def _kernels(platform: str) -> list[str]:
 
 
 def _calls_a_kernel(site: Site, platform: str) -> bool:
-    if site.lowerable is not site.equation:
+    avals = list(map(aval_of, site.equation.invars))
+    # By itself, a site on a mesh would be lowered with no devices, and so with no kernel.
+    if site.lowerable is not site.equation or not all(aval.sharding.mesh.empty for aval in avals):
         return True
-    traced = jax.jit(lambda *arrays: undocumented.bind(site.equation, arrays)).trace(
-        *map(aval_of, site.equation.invars)
-    )
+    traced = jax.jit(lambda *arrays: undocumented.bind(site.equation, arrays)).trace(*avals)
     return "custom_call @fnrnn" in traced.lower(lowering_platforms=(platform,)).as_text()

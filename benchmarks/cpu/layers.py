@@ -61,13 +61,10 @@ def result(
 
 
 def targets(
-    name: str, records: Sequence[Record], least_mean: float, least: float, rounds: int
+    name: str, records: Sequence[Record], least_mean: float, least: float
 ) -> Iterator[Record]:
-    """The mean speed-up and the worst. A case above 90% of the GEMM peak has no more to give."""
     yield at_least(least_mean, f"{name}: mean speed-up", mean(speedups(records)))
-    below_peak = [record for record in records if record["gflops"] <= 0.9 * gemm_peak(rounds)]
-    worst = at_least(least, f"{name}: worst speed-up", min(speedups(records)))
-    yield worst | {"met": all(speedup >= least for speedup in speedups(below_peak))}
+    yield at_least(least, f"{name}: worst speed-up", min(speedups(records)))
 
 
 def compare(
@@ -85,7 +82,7 @@ def main(rounds: int) -> Iterator[Record]:
         yield record
     for task, least_mean, least in [("training", 3.0, 1.15), ("inference", 1.9, 0.95)]:
         own = [record for record in records if record["task"] == task]
-        yield from targets(task, own, least_mean, least, rounds)
+        yield from targets(task, own, least_mean, least)
         slowdown = mean(r["times"][OUR_XLA]["ms"] / r["times"][FLAX]["ms"] for r in own)
         yield at_most(1.1, f"{task}: mean time of `xla` over Flax's", slowdown)
 
@@ -98,7 +95,7 @@ def batches(rounds: int) -> Iterator[Record]:
     ):
         records.append(record)
         yield record
-    yield from targets("large batches, training", records, 2.0, 1.4, rounds)
+    yield from targets("large batches, training", records, 2.0, 1.4)
 
 
 def spread(rounds: int) -> Iterator[Record]:

@@ -22,7 +22,7 @@ def ensembles(rounds: int) -> Iterator[Record]:
     for shape, mode, training in itertools.product(MEMBERS, GATED, (True, False)):
         records.append(_compare(mode, shape, training, False, rounds))
         yield records[-1]
-    yield from layers.targets("`vmap` over weights", records, 2.2, 0.85, rounds)
+    yield from layers.targets("`vmap` over weights", records, 2.2, 0.85)
     records = []
     for shape, mode in itertools.product(EXAMPLES, GATED):
         records.append(_compare(mode, shape, True, True, rounds))

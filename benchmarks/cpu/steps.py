@@ -38,7 +38,7 @@ def loops(rounds: int) -> Iterator[Record]:
             records.append(layers.result(work, training, race(everyone, rounds), "in a loop, "))
             yield records[-1]
         name = f"a cell in your own loop, {task_name(training)}"
-        yield from layers.targets(name, records, least_mean, 0.9, rounds)
+        yield from layers.targets(name, records, least_mean, 0.9)
 
 
 def frames(rounds: int) -> Iterator[Record]:
@@ -48,7 +48,7 @@ def frames(rounds: int) -> Iterator[Record]:
         contenders.check(everyone[0], [everyone[-1].run()[0][:, 0]])
         records.append(layers.result(work, False, race(everyone, rounds)))
         yield records[-1]
-    yield from layers.targets("a few frames, over ONNX Runtime", records, 1.1, 0.75, rounds)
+    yield from layers.targets("a few frames, over ONNX Runtime", records, 1.1, 0.75)
 
 
 def single_steps(rounds: int) -> Iterator[Record]:
@@ -66,7 +66,7 @@ def single_steps(rounds: int) -> Iterator[Record]:
         1.1, "one step on `auto`: worst time over a Flax cell's", 1 / min(speedups(records))
     )
     yield from (records := [compare(mode, "xla") for mode in GATED])
-    yield from layers.targets("one step on `xla`", records, 0.85, 0.8, rounds)
+    yield from layers.targets("one step on `xla`", records, 0.85, 0.8)
 
 
 def eager_calls(rounds: int) -> Iterator[Record]:

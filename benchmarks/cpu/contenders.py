@@ -15,12 +15,17 @@ import torch
 from flax import nnx
 
 import fnrnn
-from benchmarks.cpu.results import FLAX, OUR_XLA, OURS
+from benchmarks.cpu.results import FLAX, LAX, OUR_XLA, OURS
 from benchmarks.cpu.timing import Contender, compiled
 from benchmarks.cpu.workload import GATES, Workload
 
 THREADS = sorted({1, os.cpu_count() or 1})
 UNROLLS = (1, 4)
+# A library, its setting and its scan.
+SCANS = [
+    (OURS, "", fnrnn.scan),
+    *((LAX, f"unroll={n}", partial(jax.lax.scan, unroll=n)) for n in UNROLLS),
+]
 
 
 def everyone(work: Workload, training: bool) -> list[Contender]:
@@ -193,10 +198,15 @@ def in_onnx_runtime(work: Workload) -> Iterator[Contender]:
     )
     opsets = [onnx.helper.make_opsetid("", 17)]
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+    return with_sessions(model, None, {"X": work.x})
+
+
+def with_sessions(
+    model: bytes, outputs: list[str] | None, inputs: dict[str, np.ndarray]
+) -> Iterator[Contender]:
+    """An ONNX model on one thread and on all."""
     for threads in THREADS:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        yield Contender(
-            "ONNX Runtime", f"{threads} threads", partial(session.run, None, {"X": work.x})
-        )
+        yield Contender("ONNX Runtime", f"{threads} threads", partial(session.run, outputs, inputs))

@@ -3,13 +3,11 @@
 import itertools
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnxruntime
 import torch
 from flax import nnx
 from onnxruntime.quantization import quantize_dynamic
@@ -22,7 +20,7 @@ from benchmarks.cpu.workload import GATED, Workload
 from fnrnn._backends import library
 
 SHAPES = [(128, 32, 128, 256), (35, 20, 650, 650), (32, 64, 1024, 1024)]
-FLOAT32, PYTORCH, INT8 = "Float32", "PyTorch", "ONNX Runtime"
+FLOAT32, PYTORCH = "Float32", "PyTorch"
 
 
 def bfloat16(rounds: int) -> Iterator[Record]:
@@ -83,8 +81,4 @@ def _quantised(work: Workload) -> Iterator[Contender]:
     zeros = np.zeros((1, work.batch, work.hidden_size), np.float32)
     lengths = np.full(work.batch, work.steps, np.int32)
     inputs = {"input": work.x, "lengths": lengths, "h_0": zeros, "c_0": zeros}
-    for threads in contenders.THREADS:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        yield Contender(INT8, f"{threads} threads", partial(session.run, ["output"], inputs))
+    return contenders.with_sessions(model, ["output"], inputs)

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-import fnrnn
 from benchmarks.cpu import contenders
-from benchmarks.cpu.results import LAX, OURS, Record, at_least, comparison, speedups, task_name
+from benchmarks.cpu.results import Record, at_least, comparison, speedups, task_name
 from benchmarks.cpu.timing import Contender, race
 from benchmarks.cpu.workload import normal
 
@@ -41,12 +40,10 @@ def tanh_rnn(rows: int, size: int) -> Problem:
 
 
 def tiny(rounds: int) -> Iterator[Record]:
-    scans = [(OURS, "", fnrnn.scan)]
-    scans += [(LAX, f"unroll={n}", partial(lax.scan, unroll=n)) for n in contenders.UNROLLS]
     records = []
     makers = (hidden_markov_filter, tanh_rnn)
     for make, rows, size, training in itertools.product(makers, ROWS, FEATURES, (True, False)):
-        everyone = [_contender(make(rows, size), training, *scan) for scan in scans]
+        everyone = [_contender(make(rows, size), training, *scan) for scan in contenders.SCANS]
         contenders.check(everyone[0], everyone[-1].run())
         case = f"{make.__name__} {rows}, {size}"
         records.append(comparison(case, task_name(training), race(everyone, rounds)))

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import lax
 
 import fnrnn
 from benchmarks.cpu import contenders, published_steps, real_steps
@@ -50,11 +49,9 @@ def whole_steps(rounds: int) -> Iterator[Record]:
 
 
 def compare(makers: Sequence[Callable[[], Problem]], rounds: int) -> Iterator[Record]:
-    scans = [(OURS, "", fnrnn.scan)]
-    scans += [(LAX, f"unroll={n}", partial(lax.scan, unroll=n)) for n in contenders.UNROLLS]
     for make, training in itertools.product(makers, (True, False)):
         (run, params), everyone = make(), []
-        for library, setting, scan in scans:
+        for library, setting, scan in contenders.SCANS:
             jax.clear_caches()  # So that no one's time to trace profits from an earlier trace.
             everyone.append(compiled(library, setting, task(run, scan, training), params))
         # In bfloat16, another rounding draws another token, and the two runs then part.

@@ -123,14 +123,15 @@ def _call(
     arguments = _named(stored | {"bias": jax.tree.map(_widen, stored["bias"])})
     shared = len(arguments) if layer.shares_weights else 0
     sequences = _named({"sequence": inputs.xs, "d_output": others.get("d_output")})
-    halves = {name: array for name, array in sequences.items() if array.dtype == jnp.bfloat16}
-    arguments |= _named(jax.tree.map(_widen, {**of_inputs, **others})) | halves
+    halves = frozenset(name for name, array in sequences.items() if array.dtype == jnp.bfloat16)
+    given = _named({**of_inputs, **others})
+    arguments |= {name: a if name in halves else _widen(a) for name, a in given.items()}
     steps = layer.repeats * layer.members * len(layer.reverse) * math.prod(leading_shape)
     arguments |= _ballast(inputs.xs[0], steps * _cost(layer.program))
     types = {name: jax.ShapeDtypeStruct(a.shape, jnp.float32) for name, a in _named(like).items()}
     slots = jax.tree.leaves_with_path([stored | of_inputs | dict(others), dict(like)], _is_none)
     absent = frozenset(_name(path[1:]) for path, array in slots if array is None)
-    buffers = Buffers((*arguments, *types), absent, frozenset(halves))
+    buffers = Buffers((*arguments, *types), absent, halves)
     words = [  # The `Shape` of problem.h
         layer.members,
         math.prod(leading_shape[:axis]),

@@ -202,7 +202,7 @@ FNRNN_INLINE void multiply_few(InRows a, Index rows, const Packed& b, Range pane
   });
 }
 
-// The same for a `b` that holds pairs, and rows of `depth` floats, which it rounds to pairs.
+// `multiply` for a `b` that holds pairs, and rows of `depth` floats, which it rounds to pairs.
 // Not inlined, since its frame would weigh on every small step.
 template <Factors kFactors = kPairs>
 __attribute__((noinline)) void multiply_rounded(InRows a, Index rows, Index depth, const Packed& b,
